@@ -1,0 +1,1 @@
+//! Images: registries, layers and the store.

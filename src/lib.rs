@@ -1,0 +1,13 @@
+//! belay, a container runtime for Kubernetes. This library is internal to its two binaries.
+//!
+//! Imports point down this list.
+
+pub mod kube;
+
+pub mod stream;
+
+pub mod image;
+
+pub mod host;
+
+pub mod base;

@@ -1,0 +1,1 @@
+//! Exec, attach and port-forward over SPDY and WebSocket.
