@@ -6,6 +6,8 @@ pub mod kube;
 
 pub mod stream;
 
+pub mod container;
+
 pub mod image;
 
 pub mod host;
