@@ -1,0 +1,74 @@
+# shellcheck shell=bash
+# What the scripts in hack/ share. Source it; it sets $repo and $target.
+
+repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+target=${CARGO_TARGET_DIR:-$repo/target}
+PATH=$PATH:/usr/sbin:/sbin:${CARGO_HOME:-$HOME/.cargo}/bin
+
+die() {
+    echo "${0##*/}: $*" >&2
+    exit 1
+}
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo --preserve-env env "PATH=$PATH" "$@"; fi
+}
+
+# have COMMAND-OR-PATH[,ALTERNATIVE]...
+have() {
+    local choice
+    for choice in ${1//,/ }; do
+        if [[ $choice == /* && -e $choice ]] || command -v "$choice" >/dev/null; then return 0; fi
+    done
+    return 1
+}
+
+# need WHAT[=PACKAGE]...: installs the Debian package of each command or absolute path that is missing.
+need() {
+    local want packages=()
+    for want; do have "${want%=*}" || packages+=("${want#*=}"); done
+    ((${#packages[@]})) || return 0
+    have apt-get || die "please install what Debian calls: ${packages[*]}"
+    echo "Installing ${packages[*]}" >&2
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    as_root "${apt[@]}" update >&2 || echo "Going on with the package lists at hand" >&2
+    as_root "${apt[@]}" install --yes --no-install-recommends "${packages[@]}" >/dev/null ||
+        die "could not install ${packages[*]}"
+}
+
+# need_conda NAME SPEC...: keeps conda-forge packages in target/tools/NAME, and puts their programs first on PATH.
+need_conda() {
+    local prefix=$target/tools/$1
+    shift
+    if [[ $(cat "$prefix/.specs" 2>/dev/null) != "$*" ]]; then
+        have micromamba || die "please install micromamba, which fetches these from conda-forge: $*"
+        echo "Installing $*" >&2
+        rm -rf "$prefix"
+        micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@" >&2 || die "could not install $*"
+        echo "$*" >"$prefix/.specs"
+    fi
+    PATH=$prefix/bin:$PATH
+}
+
+# A C compiler, and a Rust as new as Cargo.toml asks for.
+need_toolchain() {
+    local wanted found
+    need cc=build-essential
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$repo/Cargo.toml")
+    found=$(cargo --version 2>/dev/null | cut -d' ' -f2) || true
+    if printf '%s\n' "$wanted" "${found:-0}" | sort --version-sort --check=quiet; then return; fi
+    if have rustup; then
+        rustup toolchain install "$wanted" --profile minimal --component clippy,rustfmt
+        export RUSTUP_TOOLCHAIN=$wanted
+    elif have micromamba; then
+        need_conda rust "rust>=$wanted"
+    else
+        die "please install Rust $wanted or newer, for example with rustup"
+    fi
+}
+
+# What hack/in-node, and a pod on a bridge network, need of the host.
+need_node() {
+    need ip=iproute2 iptables setpriv=util-linux crun,runc=crun \
+        /usr/lib/cni/bridge,/opt/cni/bin/bridge=containernetworking-plugins
+}
