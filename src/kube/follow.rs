@@ -1,0 +1,145 @@
+//! Follows the node's pods while a call is slow: list, account for the pods that are missing, watch, and again.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use ring::rand::{SystemRandom, generate};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::server::{Event, Lookup, Metadata, Server};
+use super::{PodRef, Watch};
+use crate::base::error::{Context, Result};
+use crate::{bail, ensure, error};
+
+/// How long one watch is trusted. A connection that has gone silent without a trace hides a deletion no longer.
+const TERM: Duration = Duration::from_secs(60);
+/// The same, while a missing pod is unaccounted for.
+const TERM_IN_DOUBT: Duration = Duration::from_secs(10);
+/// A watch that has held this long works. One that is dropped at once, again and again, is a single fault.
+const STEADY: Duration = Duration::from_secs(2);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+
+pub async fn run(watch: Arc<Watch>) {
+    let mut follower = Follower { watch: &watch, seen: HashSet::new(), pause: FIRST_PAUSE };
+    loop {
+        let Err(problem) = follower.follow().await;
+        watch.trouble.report(&problem);
+        sleep(jittered(follower.pause)).await;
+        follower.pause = (follower.pause * 2).min(LONGEST_PAUSE);
+    }
+}
+
+struct Follower<'a> {
+    watch: &'a Watch,
+    /// The UIDs that this round has an answer for. Any other pod takes a new list, since a watch may lag.
+    seen: HashSet<String>,
+    pause: Duration,
+}
+
+impl Follower<'_> {
+    /// The kubeconfig is read anew after each fault, which is how a rotated credential arrives.
+    async fn follow(&mut self) -> Result<Infallible> {
+        let server = Server::connect(&self.watch.kubeconfig, &self.watch.node_name).await?;
+        loop {
+            self.round(&server).await?;
+        }
+    }
+
+    async fn round(&mut self, server: &Server) -> Result<()> {
+        // Taken before the list is: kubelet had these pods, so a consistent list that lacks one has lost it since.
+        let waiting = self.watch.waiting();
+        let pods = server.list().await?;
+        self.seen.clear();
+        pods.items.iter().flatten().for_each(|pod| self.observe(&pod.metadata));
+
+        let mut in_doubt = false;
+        for pod in waiting {
+            if self.seen.insert(pod.uid.clone()) {
+                match confirm_absence(server, &pod).await {
+                    Ok(()) => self.watch.proven_deleted(&pod.uid),
+                    Err(doubt) => {
+                        self.watch.trouble.report(&doubt);
+                        in_doubt = true;
+                    }
+                }
+            }
+        }
+        self.listen(server, &pods.metadata.resource_version, in_doubt).await
+    }
+
+    /// Returns when it is time for a new list.
+    async fn listen(&mut self, server: &Server, since: &str, in_doubt: bool) -> Result<()> {
+        let term = if in_doubt { TERM_IN_DOUBT } else { TERM };
+        // The server's own limit is only for a client that vanished. Before it, any end of the stream is a fault.
+        let mut events = pin!(server.watch(since, term * 2).await?);
+        let opened = Instant::now();
+        let mut on_trial = !in_doubt;
+        while self.watch.waiting().iter().all(|pod| self.seen.contains(&pod.uid)) {
+            tokio::select! {
+                event = events.next() => {
+                    let event = event.unwrap_or_else(|| Err(error!(Unavailable, "the server ended it")));
+                    self.apply(event).context("the watch was dropped")?;
+                }
+                () = self.watch.newcomer.notified() => {}
+                () = sleep_until(opened + STEADY), if on_trial => {
+                    on_trial = false;
+                    self.pause = FIRST_PAUSE;
+                    self.watch.trouble.mended();
+                }
+                () = sleep_until(opened + term) => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, event: Result<Event>) -> Result<()> {
+        match event? {
+            Event::Added(pod) | Event::Modified(pod) => self.observe(&pod.metadata),
+            Event::Deleted(pod) => {
+                self.seen.remove(&pod.metadata.uid);
+                self.watch.proven_deleted(&pod.metadata.uid);
+            }
+            Event::Error(status) => bail!(Unavailable, "{}", status.message),
+        }
+        Ok(())
+    }
+
+    fn observe(&mut self, pod: &Metadata) {
+        self.seen.insert(pod.uid.clone());
+        if pod.deletion_timestamp.is_some() {
+            self.watch.proven_deleted(&pod.uid);
+        }
+    }
+}
+
+/// A pod is also missing from the list when we ask about the wrong node. Succeeds only if that is ruled out.
+async fn confirm_absence(server: &Server, missing: &PodRef) -> Result<()> {
+    let node = server.node_name();
+    match server.pod(missing).await? {
+        Lookup::Found(pod) if pod.metadata.uid == missing.uid => {
+            let over = pod.metadata.deletion_timestamp.is_some() || pod.has_finished();
+            let actual = &pod.spec.node_name;
+            ensure!(over, Precondition, "kubelet's pods are bound to node {actual:?}, but --node-name is {node:?}");
+            return Ok(());
+        }
+        Lookup::Found(_) | Lookup::NotFound => {}
+        // The Node authorizer says this of a pod that is gone, and equally of another node's pod.
+        Lookup::Forbidden => ensure!(
+            server.credential_is_the_nodes().await?,
+            Denied,
+            "cannot tell whether a missing pod was deleted: the credential is not system:node:{node} and may not get pods"
+        ),
+    }
+    server.node_is_this_machine().await.map(drop)
+}
+
+/// Keeps the nodes of a cluster from all returning to a restarted API server at once.
+fn jittered(pause: Duration) -> Duration {
+    let [random] = generate::<[u8; 1]>(&SystemRandom::new()).map_or([0], |bytes| bytes.expose());
+    pause / 2 + pause * u32::from(random) / 512
+}
