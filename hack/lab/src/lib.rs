@@ -1,7 +1,39 @@
-//! The rig behind belay's tests, demo, race suite and benchmarks.
+//! The rig behind belay's tests, demo, race suite and benchmarks. docs/testing.md shows how the parts fit.
+
+pub mod census;
+pub mod cgroup;
+pub mod cni;
+pub mod cri;
+pub mod daemon;
+pub mod demo;
+pub mod gate;
+pub mod harness;
+pub mod node;
+pub mod process;
+pub mod request;
+pub mod wait;
 
 /// CRI v1 types and clients.
 #[allow(clippy::all)]
 pub mod api {
     tonic::include_proto!("runtime.v1");
+}
+
+/// What nearly every test needs.
+pub mod prelude {
+    pub use std::time::Duration;
+
+    pub use anyhow::{Context, Result, bail, ensure};
+    pub use serde_json::{Value, json};
+    pub use tonic::Code;
+
+    pub use crate::cni::Network;
+    pub use crate::cri::{Cri, Refusal};
+    pub use crate::daemon::Daemon;
+    pub use crate::harness::{Layout, on_layout, on_node};
+    pub use crate::node::Node;
+    pub use crate::process::sh;
+    pub use crate::request::{container, pod};
+    pub use crate::wait::{bounded, eventually};
+    pub use crate::{api, on_each_layout};
 }

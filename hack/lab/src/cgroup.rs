@@ -1,0 +1,64 @@
+//! Pod cgroups, handled as kubelet would.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::node::on_disposable_machine;
+
+const TOP: &str = "/sys/fs/cgroup";
+
+/// A `cgroup_parent` for the pod `name`, in the form that this node's cgroup driver takes.
+pub fn parent(name: &str) -> String {
+    let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    if on_disposable_machine() { format!("/lab.slice/lab-{name}.slice") } else { format!("/lab/{name}") }
+}
+
+/// The mount point of each hierarchy.
+pub fn hierarchies() -> Vec<PathBuf> {
+    if Path::new(TOP).join("cgroup.procs").exists() { vec![TOP.into()] } else { children(Path::new(TOP)) }
+}
+
+/// The folders that a cgroup has, one for each hierarchy in which it exists.
+pub fn folders(cgroup: &str) -> Vec<PathBuf> {
+    hierarchies().iter().map(|top| top.join(cgroup.trim_start_matches('/'))).filter(|dir| dir.exists()).collect()
+}
+
+/// Makes a cgroup and its ancestors in every hierarchy.
+pub fn create(cgroup: &str) -> Result<()> {
+    for mut dir in hierarchies() {
+        for part in cgroup.split('/').filter(|part| !part.is_empty()) {
+            let parent = dir.clone();
+            dir.push(part);
+            fs::create_dir_all(&dir)?;
+            // A new v1 cpuset admits no process until it has CPUs and memory nodes.
+            for setting in ["cpuset.cpus", "cpuset.mems"].into_iter().filter(|_| dir.join("tasks").exists()) {
+                if let Ok(value) = fs::read(parent.join(setting)) {
+                    fs::write(dir.join(setting), value)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Removes a cgroup and all below it from every hierarchy.
+pub fn remove(cgroup: &str) -> Result<()> {
+    let deepest_first = folders(cgroup).into_iter().flat_map(|dir| tree(&dir)).rev();
+    deepest_first.into_iter().try_for_each(|dir| fs::remove_dir(&dir).with_context(|| format!("removing {dir:?}")))
+}
+
+/// The folder of every cgroup on the node, parents first.
+pub fn all() -> Vec<PathBuf> {
+    hierarchies().iter().flat_map(|top| tree(top)).collect()
+}
+
+fn tree(dir: &Path) -> Vec<PathBuf> {
+    [dir.to_owned()].into_iter().chain(children(dir).iter().flat_map(|child| tree(child))).collect()
+}
+
+fn children(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()).collect()
+}

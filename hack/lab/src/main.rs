@@ -1,0 +1,17 @@
+//! The commands behind the scripts in hack/.
+
+use clap::Parser;
+
+/// belay's demo, race suite and benchmarks. Run them through the scripts in hack/.
+#[derive(Parser)]
+enum Command {
+    /// Stop a pod in the middle of a hung CNI ADD, and show what the node held
+    Demo,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    match Command::parse() {
+        Command::Demo => belay_lab::demo::run().await,
+    }
+}

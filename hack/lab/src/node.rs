@@ -1,0 +1,109 @@
+//! The throwaway node, seen from inside.
+
+use std::fmt::Write;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::cni::{Cni, Network};
+use crate::daemon::{Daemon, Launcher};
+use crate::gate::Gates;
+use crate::process::{quote, which};
+
+pub struct Node {
+    /// Scratch space on a real disk.
+    pub dir: PathBuf,
+    /// The CNI folders, and the gates of the `gated-*` plugins. At first it holds `Network::default()`.
+    pub cni: Cni,
+    /// The gates of the OCI runtime from `Launcher::gated_oci_runtime`: `create:before`, `delete:after` and so on.
+    pub oci: Gates,
+    /// The failpoints of a daemon started with `Launcher::failpoints`.
+    pub failpoints: Gates,
+}
+
+impl Node {
+    /// The node that `hack/in-node` made for this process.
+    pub async fn here() -> Result<Self> {
+        let dir = std::env::var_os("BELAY_NODE").context("this must run on a throwaway node: use hack/in-node")?;
+        let node = Self::at(dir.into()).await?;
+        node.cni.install(&Network::default())?;
+        Ok(node)
+    }
+
+    /// A node whose folder may hold what an earlier boot left. No network config is written.
+    pub async fn at(dir: PathBuf) -> Result<Self> {
+        for folder in ["logs", "certs.d"] {
+            fs::create_dir_all(dir.join(folder))?;
+        }
+        let (oci, failpoints) = (Gates::on_loopback().await?, Gates::on_socket(&dir.join("failpoints.sock"))?);
+        Ok(Self { cni: Cni::new(&dir.join("cni")).await?, oci, failpoints, dir })
+    }
+
+    /// Starts belay with the usual settings.
+    pub async fn belay(&self) -> Result<Daemon> {
+        self.launcher().start().await
+    }
+
+    /// Belay's usual settings, to be changed before it starts.
+    pub fn launcher(&self) -> Launcher<'_> {
+        Launcher::belay(self)
+    }
+
+    /// Where every runtime on this node looks for `HOST/hosts.toml`.
+    pub fn registry_config_dir(&self) -> PathBuf {
+        self.dir.join("certs.d")
+    }
+
+    /// The end of each file here is shown when a test fails.
+    pub fn log_path(&self, name: &str) -> PathBuf {
+        self.dir.join(format!("logs/{name}.log"))
+    }
+
+    /// Writes a wrapper that stops at `self.oci`'s gates, and returns its path.
+    pub fn wrap_oci_runtime(&self, runtime: &str) -> Result<PathBuf> {
+        let real = which(runtime).with_context(|| format!("{runtime} is not on PATH"))?;
+        let wrapper = self.dir.join("oci").join(real.file_name().context("a program has a name")?);
+        write_wrapper(&wrapper, &real, &self.oci, include_str!("wrappers/oci.sh"))?;
+        Ok(wrapper)
+    }
+
+    /// The recent past, for a failed test.
+    pub fn report(&self) -> String {
+        let mut report = String::new();
+        let mut add = |title: &str, lines: Vec<String>| {
+            if !lines.is_empty() {
+                let _ = writeln!(report, "\n--- {title}\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
+            }
+        };
+        for (title, gates) in [("plugins", &*self.cni), ("OCI runtime", &self.oci), ("failpoints", &self.failpoints)] {
+            add(title, gates.events().iter().map(ToString::to_string).collect());
+        }
+        for log in fs::read_dir(self.dir.join("logs")).into_iter().flatten().flatten() {
+            let text = fs::read(log.path()).unwrap_or_default();
+            let lines = String::from_utf8_lossy(&text).lines().map(|line| line.chars().take(600).collect()).collect();
+            add(&log.file_name().to_string_lossy(), lines);
+        }
+        report
+    }
+}
+
+/// Whether the node shares its processes and cgroups with a machine that exists only for the tests, and runs systemd.
+pub fn on_disposable_machine() -> bool {
+    std::env::var("BELAY_TEST_MACHINE").is_ok_and(|value| value == "disposable")
+}
+
+pub fn write_executable(path: &Path, text: &str) -> Result<()> {
+    fs::create_dir_all(path.parent().context("a file has a folder")?)?;
+    fs::write(path, text)?;
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
+}
+
+pub(crate) fn write_wrapper(path: &Path, real: &Path, gates: &Gates, body: &str) -> Result<()> {
+    let (real, address) = (quote(&real.to_string_lossy()), gates.address());
+    write_executable(
+        path,
+        &format!("#!/bin/bash\nreal={real} gates={address}\n{}{body}", include_str!("wrappers/gate.sh")),
+    )
+}
