@@ -138,7 +138,10 @@ fn mount_id(fd: BorrowedFd) -> io::Result<u64> {
 
 /// Visits everything below `dir`, contents before their folder. A container chooses how deep its tree is, so this
 /// holds one descriptor and no stack frame per level, and checks that `..` leads back to where it came from.
-fn walk(mut dir: OwnedFd, mut visit: impl FnMut(BorrowedFd, &CStr, bool) -> io::Result<()>) -> io::Result<()> {
+pub(super) fn walk(
+    mut dir: OwnedFd,
+    mut visit: impl FnMut(BorrowedFd, &CStr, bool) -> io::Result<()>,
+) -> io::Result<()> {
     let enter = |from: &OwnedFd, name: &CStr| {
         rustix::fs::openat2(from, name, DIRECTORY, Mode::empty(), ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS)
     };

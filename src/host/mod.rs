@@ -1,5 +1,6 @@
 //! Namespaces, cgroups, mounts, files and processes. The only module that may contain `unsafe`.
 
+pub mod flush;
 pub mod fs;
 
 use crate::base::error::Result;

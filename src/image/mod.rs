@@ -1,1 +1,84 @@
-//! Images: registries, layers and the store.
+//! Images: pulling them from registries, and keeping their layers ready for overlayfs.
+
+mod digest;
+mod layer;
+mod manifest;
+mod platform;
+mod pull;
+mod reference;
+mod registry;
+mod store;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::store::{Lease, Settings, Store};
+use crate::base::api;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    /// The digest of the image's config.
+    pub id: String,
+    pub repo_tags: Vec<String>,
+    pub repo_digests: Vec<String>,
+    /// Bytes on disk, shared layers included.
+    pub size: u64,
+    pub config: Config,
+    /// Names in the store, bottom first. Never empty, and no name comes twice.
+    layers: Vec<String>,
+}
+
+/// What an image says about running it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Config {
+    pub user: String,
+    pub working_dir: String,
+    pub stop_signal: String,
+    pub env: Vec<String>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    pub volumes: Vec<String>,
+}
+
+impl Image {
+    pub fn to_cri(&self) -> api::Image {
+        let user = self.config.user.split(':').next().unwrap_or_default();
+        let uid = user.parse().ok().map(|value| api::Int64Value { value });
+        api::Image {
+            id: self.id.clone(),
+            repo_tags: self.repo_tags.clone(),
+            repo_digests: self.repo_digests.clone(),
+            size: self.size,
+            username: if uid.is_some() { String::new() } else { user.to_owned() },
+            uid,
+            spec: Some(api::ImageSpec { image: self.id.clone(), ..Default::default() }),
+            pinned: false,
+        }
+    }
+}
+
+/// The parsers of this module, for fuzzers: whatever the input, each must return.
+#[doc(hidden)]
+pub mod parsers {
+    use std::path::Path;
+
+    use crate::base::error::Result;
+
+    /// Returns the reference's full form.
+    pub fn reference(text: &str) -> Result<String> {
+        text.parse::<super::reference::Reference>().map(|reference| reference.to_string())
+    }
+
+    /// Returns the URLs in the order in which a pull tries them.
+    pub fn hosts_toml(bytes: &[u8]) -> Result<Vec<String>> {
+        let hosts = super::registry::hosts::parse(bytes, Path::new("/"), "registry.test")?;
+        Ok(hosts.iter().map(|host| host.url.to_string()).collect())
+    }
+
+    pub fn manifest(bytes: &[u8]) -> Result<()> {
+        super::manifest::Document::parse(bytes).map(drop)
+    }
+
+    pub fn unpack(mut tar: &[u8], into: &Path) -> Result<()> {
+        super::layer::unpack::unpack(&mut tar, into).map(drop)
+    }
+}

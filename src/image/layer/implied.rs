@@ -1,0 +1,94 @@
+//! An archive may hold `tmp/x` and no `tmp/`, which leaves `/tmp` as the layers below have it. But overlayfs takes a
+//! folder's owner and mode from the topmost layer, and ours are unpacked side by side and shared between images, so
+//! none knows what lies below it. An image that would show a wrong folder gets one more layer, of folders alone.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Dir, FileType};
+
+use super::attributes::{Attributes, IMPLIED, OPAQUE, has_mark};
+use super::tree::{self, Tree};
+use crate::base::error::Result;
+
+/// Writes into an empty folder what must be laid over `layers` (bottom first), and tells whether there was anything.
+pub fn restore(layers: &[PathBuf], into: &Path) -> Result<bool> {
+    let layers = layers.iter().rev().map(|layer| Tree::open(layer)).collect::<Result<Vec<_>, _>>()?;
+    let mut cover = Tree::open(into)?;
+    Attributes::IMPLIED.apply(cover.exact(Path::new(""))?)?;
+    let mut is_needed = false;
+    // Only a folder that several layers share can be wrong, or hold one that is. These are few.
+    let mut shared = vec![(PathBuf::new(), layers.iter().collect::<Vec<_>>())];
+    while let Some((path, stack)) = shared.pop() {
+        for name in subfolders(&path, &stack[..stack.len().saturating_sub(1)])? {
+            let (below, child) = (merged(&path, &name, &stack)?, path.join(&name));
+            if below.len() < 2 {
+                continue;
+            }
+            let intended = intended(&child, &below)?;
+            if Attributes::of(below[0].exact(&child)?)? != intended {
+                copy_folders(&child, &layers, &mut cover)?;
+                is_needed = true;
+            }
+            shared.push((child, below));
+        }
+    }
+    Ok(is_needed)
+}
+
+fn subfolders(path: &Path, stack: &[&Tree]) -> Result<BTreeSet<OsString>> {
+    let mut names = BTreeSet::new();
+    for layer in stack {
+        for entry in Dir::new(layer.exact(path)?)? {
+            let entry = entry?;
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            if matches!(entry.file_type(), FileType::Directory | FileType::Unknown) && name != "." && name != ".." {
+                names.insert(name.to_owned());
+            }
+        }
+    }
+    Ok(names)
+}
+
+/// The layers, top first, whose folder `parent/name` overlayfs merges.
+fn merged<'a>(parent: &Path, name: &OsStr, stack: &[&'a Tree]) -> Result<Vec<&'a Tree>> {
+    let mut merged = Vec::new();
+    for &layer in stack {
+        let parent = layer.exact(parent)?;
+        match tree::look(&parent, name)?.as_ref().map(tree::kind) {
+            None => continue,
+            Some(FileType::Directory) => merged.push(layer),
+            Some(_) => break,
+        }
+        if has_mark(tree::open_exact(&parent, name)?, OPAQUE)? {
+            break;
+        }
+    }
+    Ok(merged)
+}
+
+/// As the topmost archive that lists the folder has it.
+fn intended(path: &Path, stack: &[&Tree]) -> Result<Attributes> {
+    for layer in stack {
+        let folder = layer.exact(path)?;
+        if !has_mark(&folder, IMPLIED)? {
+            return Ok(Attributes::of(&folder)?);
+        }
+    }
+    Ok(Attributes::IMPLIED)
+}
+
+/// The cover lies on top, so each folder on the way must be right as well.
+fn copy_folders(path: &Path, layers: &[Tree], cover: &mut Tree) -> Result<()> {
+    let (mut reached, mut stack) = (PathBuf::new(), layers.iter().collect::<Vec<_>>());
+    for name in path {
+        stack = merged(&reached, name, &stack)?;
+        reached.push(name);
+        if cover.exact(&reached).is_err() {
+            intended(&reached, &stack)?.apply(cover.reach(&reached)?)?;
+        }
+    }
+    Ok(())
+}

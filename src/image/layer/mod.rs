@@ -1,0 +1,131 @@
+//! From the bytes of a blob to a folder, in one pass and with flat memory: hash, decompress, hash again, unpack.
+
+mod attributes;
+mod entries;
+pub mod implied;
+mod tree;
+pub mod unpack;
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use bytes::{Buf, Bytes};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::digest::{Digest, Verifier};
+use crate::base::error::{Context, Kind, Result};
+use crate::{bail, error};
+
+const BUFFER: usize = 256 << 10;
+
+/// What stacking a layer on others must know of it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Traits {
+    pub has_implied_folders: bool,
+    /// Its root is opaque, which overlayfs would ignore.
+    pub hides_lower_layers: bool,
+}
+
+pub struct Intake {
+    pub chunks: mpsc::Receiver<Bytes>,
+    pub digest: Digest,
+    pub diff_id: Digest,
+    pub cancel: CancellationToken,
+}
+
+impl Intake {
+    /// Blocks until the chunks end. With no folder to unpack into, it only verifies.
+    pub fn run(self, into: Option<&Path>) -> Result<Traits> {
+        let mut blob = Blob { chunks: self.chunks, current: Bytes::new(), verifier: self.digest.verifier() };
+        let mut content = self.diff_id.verifier();
+        let outcome = decompress(&mut blob).and_then(|inner| {
+            let mut tar =
+                BufReader::with_capacity(BUFFER, Hashed { inner, verifier: &mut content, cancel: &self.cancel });
+            let traits = into.map_or(Ok(Traits::default()), |into| unpack::unpack(&mut tar, into))?;
+            drain(tar).map_err(|why| error!(Invalid, "malformed archive: {why}"))?;
+            Ok(traits)
+        });
+        // Damage in transit first shows as a broken archive, but the digest names the real cause.
+        if outcome.as_ref().err().is_none_or(|error| error.kind == Kind::Invalid) {
+            drain(&mut blob)?;
+            blob.verifier.finish()?;
+        }
+        let traits = outcome?;
+        content.finish().context("it is not the layer that the image's config names")?;
+        Ok(traits)
+    }
+}
+
+/// Goes by the first bytes, because media types in the wild are often wrong.
+fn decompress<'a>(blob: &'a mut Blob) -> Result<Box<dyn Read + 'a>> {
+    let mut magic = Vec::new();
+    blob.take(6).read_to_end(&mut magic)?;
+    let whole = Read::chain(io::Cursor::new(magic.clone()), blob);
+    Ok(match magic[..] {
+        [0x1f, 0x8b, 8, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            Box::new(zstd::Decoder::with_buffer(whole)?)
+        }
+        [0xfd, b'7', b'z', b'X', b'Z', 0] | [b'B', b'Z', b'h', _, b'1', b'A'] => {
+            bail!(Invalid, "xz and bzip2 layers are not supported; use gzip or zstd")
+        }
+        _ => Box::new(whole),
+    })
+}
+
+fn drain(mut rest: impl BufRead) -> io::Result<()> {
+    while let length @ 1.. = rest.fill_buf()?.len() {
+        rest.consume(length);
+    }
+    Ok(())
+}
+
+struct Blob {
+    chunks: mpsc::Receiver<Bytes>,
+    current: Bytes,
+    verifier: Verifier,
+}
+
+impl BufRead for Blob {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.current.is_empty()
+            && let Some(chunk) = self.chunks.blocking_recv()
+        {
+            self.verifier.update(&chunk);
+            self.current = chunk;
+        }
+        Ok(&self.current)
+    }
+
+    fn consume(&mut self, length: usize) {
+        self.current.advance(length);
+    }
+}
+
+impl Read for Blob {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.fill_buf()?.read(buffer)?;
+        self.consume(length);
+        Ok(length)
+    }
+}
+
+/// Also where a cancel is noticed, since one chunk can decompress to gigabytes.
+struct Hashed<'a, R> {
+    inner: R,
+    verifier: &'a mut Verifier,
+    cancel: &'a CancellationToken,
+}
+
+impl<R: Read> Read for Hashed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.cancel.is_cancelled() {
+            return Err(io::Error::other("the pull was cancelled"));
+        }
+        let length = self.inner.read(buffer)?;
+        self.verifier.update(&buffer[..length]);
+        Ok(length)
+    }
+}

@@ -1,0 +1,156 @@
+//! The JSON documents of an image, in OCI's form or Docker's. Builders write `null` freely and leave out fields that
+//! the specification demands, so these types hold only what belay uses and are as lenient as that allows.
+
+use std::collections::BTreeMap;
+
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
+
+use super::Config;
+use super::digest::Digest;
+use super::platform::Platform;
+use crate::base::error::Result;
+use crate::base::text::excerpt;
+use crate::{bail, ensure, error};
+
+/// For an index, a manifest or a config.
+pub const LARGEST_DOCUMENT: u64 = 4 << 20;
+pub const MOST_LAYERS: usize = 256;
+
+pub const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
+
+const CONFIG_TYPES: [&str; 4] = [
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+    "application/octet-stream",
+    "",
+];
+
+pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+fn from_json<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
+    serde_json::from_slice(bytes).map_err(|why| error!(Invalid, "malformed: {}", excerpt(why.to_string().as_bytes())))
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Descriptor {
+    #[serde(default, deserialize_with = "nullable")]
+    media_type: String,
+    pub digest: Digest,
+    pub size: u64,
+    platform: Option<Platform>,
+}
+
+pub enum Document {
+    Index(Vec<Descriptor>),
+    Manifest(Manifest),
+}
+
+pub struct Manifest {
+    pub config: Descriptor,
+    pub layers: Vec<Descriptor>,
+}
+
+impl Document {
+    /// Goes by the contents, which a digest covers, and not by a Content-Type, which it does not.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Any {
+            schema_version: Option<u32>,
+            manifests: Option<Vec<Descriptor>>,
+            config: Option<Descriptor>,
+            layers: Option<Vec<Descriptor>>,
+        }
+        match from_json(bytes)? {
+            Any { schema_version: Some(1), .. } => {
+                bail!(Invalid, "Docker's schema 1 is not supported; push the image again with a current tool")
+            }
+            Any { manifests: Some(manifests), config: None, layers: None, .. } => Ok(Self::Index(manifests)),
+            Any { manifests: None, config: Some(config), layers, .. } => {
+                Manifest { config, layers: layers.unwrap_or_default() }.checked().map(Self::Manifest)
+            }
+            _ => bail!(Invalid, "malformed: it must be either an index or an image manifest"),
+        }
+    }
+}
+
+impl Manifest {
+    fn checked(self) -> Result<Self> {
+        let kind = |part: &Descriptor| excerpt(part.media_type.as_bytes());
+        let is_image = CONFIG_TYPES.contains(&self.config.media_type.as_str());
+        ensure!(is_image, Invalid, "not a container image: its config is of type {}", kind(&self.config));
+        let count = self.layers.len();
+        ensure!(count <= MOST_LAYERS, Invalid, "{count} layers are more than the limit of {MOST_LAYERS}");
+        for layer in &self.layers {
+            let kind = kind(layer);
+            let is_tar = kind.is_empty() || (kind.contains("tar") && !kind.ends_with("+encrypted"));
+            ensure!(is_tar, Invalid, "layers of type {kind} are not supported");
+        }
+        Ok(self)
+    }
+}
+
+/// The index's entry for this machine. One that names no platform is the last resort.
+pub fn choose(index: &[Descriptor]) -> Result<&Descriptor> {
+    let rank = |entry: &Descriptor| entry.platform.as_ref().map_or(Some(usize::MAX), Platform::rank);
+    let best = index.iter().filter_map(|entry| Some((rank(entry)?, entry))).min_by_key(|(rank, _)| *rank);
+    best.map(|(_, entry)| entry).ok_or_else(|| {
+        // Attestations pose as manifests for unknown/unknown.
+        let platforms = index.iter().filter_map(|entry| entry.platform.as_ref()).filter(|one| one.os != "unknown");
+        let offered: Vec<_> = platforms.take(20).map(Platform::to_string).collect();
+        error!(NotFound, "no manifest for platform {}; the index has [{}]", Platform::native(), offered.join(", "))
+    })
+}
+
+/// An image's config file.
+pub struct Recipe {
+    pub platform: Platform,
+    pub config: Config,
+    /// The digest of each layer once decompressed.
+    pub diff_ids: Vec<Digest>,
+}
+
+impl Recipe {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct File {
+            config: Option<Run>,
+            rootfs: RootFs,
+        }
+        #[derive(Deserialize)]
+        struct RootFs {
+            diff_ids: Option<Vec<Digest>>,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Run {
+            user: Option<String>,
+            working_dir: Option<String>,
+            stop_signal: Option<String>,
+            env: Option<Vec<String>>,
+            entrypoint: Option<Vec<String>>,
+            cmd: Option<Vec<String>>,
+            volumes: Option<BTreeMap<String, IgnoredAny>>,
+        }
+        let (file, platform): (File, Platform) = (from_json(bytes)?, from_json(bytes)?);
+        ensure!(matches!(&*platform.os, "linux" | ""), Invalid, "the image is for platform {platform}, not for Linux");
+        let run = file.config.unwrap_or_default();
+        let config = Config {
+            user: run.user.unwrap_or_default(),
+            working_dir: run.working_dir.unwrap_or_default(),
+            stop_signal: run.stop_signal.unwrap_or_default(),
+            env: run.env.unwrap_or_default(),
+            entrypoint: run.entrypoint.unwrap_or_default(),
+            cmd: run.cmd.unwrap_or_default(),
+            volumes: run.volumes.unwrap_or_default().into_keys().collect(),
+        };
+        Ok(Self { platform, config, diff_ids: file.rootfs.diff_ids.unwrap_or_default() })
+    }
+}

@@ -1,0 +1,113 @@
+//! A repository as one caller sees it: its mirrors in order, then the registry itself.
+
+mod endpoint;
+pub mod hosts;
+mod http;
+mod login;
+mod tls;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+pub use self::endpoint::Endpoint;
+use self::http::Http;
+use self::login::Login;
+use super::Settings;
+use super::digest::Digest;
+use super::manifest::{Descriptor, Document, LARGEST_DOCUMENT};
+use super::reference::{Reference, Version};
+use crate::base::api::AuthConfig;
+use crate::base::error::{Error, Kind, Result};
+use crate::{ensure, error, host};
+
+pub struct Repository {
+    pub reference: Reference,
+    /// Each with whether it was found to be down.
+    endpoints: Vec<(Arc<Endpoint>, AtomicBool)>,
+    received: Arc<AtomicU64>,
+}
+
+impl Repository {
+    pub async fn open(reference: Reference, auth: Option<AuthConfig>, settings: &Settings) -> Result<Self> {
+        let login = Login::new(auth.unwrap_or_default(), &reference.registry)?;
+        let (dir, registry) = (settings.registry_config_dir.clone(), reference.registry.clone());
+        let received = Arc::<AtomicU64>::default();
+        let hosts = host::blocking(move || hosts::load(&dir, &registry)).await?;
+        let endpoints = hosts.into_iter().map(|host| {
+            let secret = login.as_ref().and_then(|login| login.for_host(&host, &reference.registry));
+            let http = Http::new(host, settings.stall_timeout);
+            (Arc::new(Endpoint::new(http, reference.clone(), secret, received.clone())), AtomicBool::new(false))
+        });
+        Ok(Self { endpoints: endpoints.collect(), reference, received })
+    }
+
+    /// Bytes of layers so far.
+    pub fn received(&self) -> u64 {
+        self.received.load(Relaxed)
+    }
+
+    /// What the reference names.
+    pub async fn resolve(&self) -> Result<(Digest, Document)> {
+        let version = &self.reference.version;
+        self.first_success(matches!(version, Version::Tag(_)), |endpoint| async move {
+            let body = endpoint.document(&format!("manifests/{version}")).await?;
+            let digest = match version {
+                Version::Tag(_) => Digest::of(&body),
+                Version::Digest(digest) => digest.verify(&body).map(|()| digest.clone())?,
+            };
+            Ok((digest, Document::parse(&body)?))
+        })
+        .await
+    }
+
+    /// A verified document from `manifests` or `blobs`.
+    pub async fn fetch(&self, collection: &str, wanted: &Descriptor) -> Result<Vec<u8>> {
+        if wanted.size > LARGEST_DOCUMENT {
+            return Err(http::too_large(LARGEST_DOCUMENT));
+        }
+        self.with_any_host(|endpoint| async move {
+            let body = endpoint.document(&format!("{collection}/{}", wanted.digest)).await?;
+            let (size, actual) = (wanted.size, body.len() as u64);
+            ensure!(actual == size, Invalid, "wrong size: the manifest says {size} bytes, but it has {actual}");
+            wanted.digest.verify(&body).map(|()| body)
+        })
+        .await
+    }
+
+    pub async fn with_any_host<T, F>(&self, attempt: impl Fn(Arc<Endpoint>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        self.first_success(false, attempt).await
+    }
+
+    /// The error tells what each host said, and has the kind of the last.
+    async fn first_success<T, F>(&self, resolving: bool, attempt: impl Fn(Arc<Endpoint>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut candidates: Vec<_> = self.endpoints.iter().collect();
+        candidates.retain(|(one, _)| if resolving { one.http.host.resolves } else { one.http.host.pulls });
+        // A dead mirror costs its timeout once a pull, not once a layer.
+        candidates.sort_by_cached_key(|(_, is_down)| is_down.load(Relaxed));
+        let mut so_far: Option<Error> = None;
+        for (endpoint, is_down) in candidates {
+            let error = match attempt(endpoint.clone()).await {
+                Ok(value) => {
+                    so_far.inspect(|error| tracing::info!("fell back to another host after {error}"));
+                    return Ok(value);
+                }
+                // The fault is this machine's, and another host cannot help.
+                Err(error) if matches!(error.kind, Kind::Other | Kind::Exhausted | Kind::Aborted) => return Err(error),
+                Err(error) => error.within(hosts::authority(&endpoint.http.host.url)),
+            };
+            is_down.store(matches!(error.kind, Kind::Unavailable | Kind::TimedOut), Relaxed);
+            so_far = Some(match so_far {
+                Some(earlier) => Error::new(error.kind, format!("{earlier}; {error}")),
+                None => error,
+            });
+        }
+        let needed = if resolving { "resolve" } else { "pull" };
+        Err(so_far.unwrap_or_else(|| error!(Precondition, "no host in hosts.toml has the capability {needed}")))
+    }
+}

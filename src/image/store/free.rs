@@ -1,0 +1,174 @@
+//! Keeping layers while they are used, and freeing them afterwards. Freeing needs no disk space.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::records::LAYER_RECORD;
+use super::{State, Store, lock};
+use crate::base::error::Result;
+use crate::host::{self, fs};
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// Layers that stay on disk until this is dropped.
+pub struct Lease {
+    store: Arc<Store>,
+    layers: Vec<String>,
+}
+
+impl Lease {
+    pub(super) fn new(store: &Arc<Store>, state: &mut State, layers: Vec<String>) -> Self {
+        state.hold(&layers);
+        Self { store: store.clone(), layers }
+    }
+
+    /// What [`Store::restore_lease`] takes.
+    pub fn layers(&self) -> &[String] {
+        &self.layers
+    }
+
+    /// The lower folders of an overlay, bottom first.
+    pub fn dirs(&self) -> Vec<PathBuf> {
+        self.layers.iter().map(|name| self.store.layer_files(name)).collect()
+    }
+}
+
+impl std::fmt::Debug for Lease {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Lease").field(&self.layers).finish()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut state = self.store.state();
+        state.release(&self.layers);
+        if self.layers.iter().any(|name| state.layers.get(name).is_some_and(|slot| slot.users == 0)) {
+            self.store.collect_soon(&mut state);
+        }
+    }
+}
+
+/// A layer in the making. Unless it has been moved into place, it is removed once dropped.
+pub struct Scratch {
+    store: Arc<Store>,
+    path: PathBuf,
+    pub(super) is_moved: bool,
+    /// Opened before the first write, since a sync reports only the errors that came after.
+    pub(super) handle: Option<std::fs::File>,
+}
+
+impl Scratch {
+    /// Blocks.
+    pub fn new(store: &Arc<Store>) -> Result<Self> {
+        let mut scratch = Self { store: store.clone(), path: store.scratch_path(), is_moved: false, handle: None };
+        fs::make_dir(&scratch.files(), 0o755)?;
+        scratch.handle = Some(std::fs::File::open(&scratch.path)?);
+        Ok(scratch)
+    }
+
+    pub fn files(&self) -> PathBuf {
+        self.path.join("fs")
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if !self.is_moved {
+            let mut state = self.store.state();
+            state.trash.push(self.path.clone());
+            self.store.collect_soon(&mut state);
+        }
+    }
+}
+
+impl State {
+    fn unused(&self) -> impl Iterator<Item = &String> {
+        self.layers.iter().filter(|(_, slot)| self.is_recovered && slot.users == 0).map(|(name, _)| name)
+    }
+
+    fn has_garbage(&self) -> bool {
+        !self.trash.is_empty() || self.unused().next().is_some()
+    }
+}
+
+impl Store {
+    fn scratch_path(&self) -> PathBuf {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        self.dir.join(format!("scratch/{}-{}", host::now(), COUNT.fetch_add(1, Relaxed)))
+    }
+
+    /// Starts a thread that lives until all garbage is gone, unless there is one.
+    pub(super) fn collect_soon(self: &Arc<Self>, state: &mut State) {
+        if !state.is_collecting && state.has_garbage() {
+            let store = self.clone();
+            let thread =
+                std::thread::Builder::new().name("free-layers".into()).spawn(move || store.collect_until_done());
+            state.is_collecting = thread.inspect_err(|why| tracing::warn!("freeing layers is put off: {why}")).is_ok();
+        }
+    }
+
+    fn collect_until_done(&self) {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            if let Err(error) = self.collect() {
+                tracing::warn!("freeing layers failed, and is tried again in {pause:?}: {error}");
+                std::thread::sleep(pause);
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
+            let mut state = self.state();
+            if !state.has_garbage() {
+                state.is_collecting = false;
+                return;
+            }
+        }
+    }
+
+    /// Blocks. What fails does not keep the rest from being freed.
+    pub(super) fn collect(&self) -> Result<()> {
+        let _collector = lock(&self.collector);
+        let unused: Vec<String> = self.state().unused().cloned().collect();
+        let mut outcome = Ok(());
+        for name in unused {
+            outcome = outcome.and(self.retire(&name));
+        }
+        let trash = std::mem::take(&mut self.state().trash);
+        for path in trash {
+            outcome = outcome.and(fs::remove_tree(&path).inspect_err(|_| self.state().trash.push(path.clone())));
+        }
+        outcome
+    }
+
+    /// Clears a layer's name, if it is still unused. A pull that wants it from now on fetches it again.
+    fn retire(&self, name: &str) -> Result<()> {
+        let _writer = lock(&self.writer);
+        match self.state().layers.get_mut(name) {
+            Some(slot) if slot.users == 0 => slot.record = None,
+            _ => return Ok(()),
+        }
+        // The record must be gone for good before the first file goes.
+        let (path, aside) = (self.layer_path(name), self.scratch_path());
+        if path.is_dir() {
+            fs::remove_tree(&path.join(LAYER_RECORD))?;
+            fs::sync_dir(&path)?;
+        }
+        // Moving it lets other writers go on during the deletion, but can fail on a full disk.
+        match std::fs::rename(&path, &aside) {
+            Ok(()) => self.state().trash.push(aside),
+            Err(_) => fs::remove_tree(&path)?,
+        }
+        let mut state = self.state();
+        match state.layers.get_mut(name) {
+            Some(slot) if slot.users > 0 => slot.is_on_disk = false,
+            _ => drop(state.layers.remove(name)),
+        }
+        Ok(())
+    }
+}
