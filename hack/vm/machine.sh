@@ -1,0 +1,78 @@
+# shellcheck shell=bash disable=SC2154
+# The host's side of the virtual machine: its image, the folder that it shares with us, and booting it.
+
+# Sets $image, and builds it if the recipe or its settings have changed.
+need_image() {
+    local cache=${XDG_CACHE_HOME:-$HOME/.cache}/belay recipe
+    [[ $(uname -m) == x86_64 ]] || die "the virtual machine needs an x86-64 host"
+    need qemu-system-x86_64=qemu-system-x86 debootstrap mke2fs=e2fsprogs
+    recipe=$(cat "$repo"/hack/vm/{image,job.service} - <<<"${BELAY_VM_SUITE-}" | sha256sum)
+    image=$cache/vm-${recipe:0:12}
+    [[ ! -d $image ]] || return 0
+    echo "Building $image" >&2
+    mkdir -p "$cache"
+    as_root flock "$cache/vm.lock" "$repo/hack/vm/image" "$image" >"$cache/vm.log" 2>&1 || die "failed: see $cache/vm.log"
+}
+
+# Sets $accelerator, and the $patience that goes with it.
+choose_accelerator() {
+    accelerator=(-accel tcg -cpu qemu64) patience=20
+    # Some nested hosts offer a /dev/kvm that opens and cannot run a stock kernel. They lack these flags.
+    if grep -qwE 'vmx|svm' /proc/cpuinfo &&
+        qemu-system-x86_64 -accel kvm -nodefaults -display none -S -monitor stdio <<<quit &>/dev/null; then
+        accelerator=(-accel kvm -cpu host) patience=2
+    fi
+    patience=${BELAY_TEST_PATIENCE:-$patience}
+    echo "Accelerator: ${accelerator[1]}. Time limits are stretched $patience times." >&2
+}
+
+# Sets $share, which the guest sees as /share, and $results inside it.
+new_share() {
+    share=$target/vm/$1 results=$target/vm/$1/results
+    rm -rf "$share"
+    mkdir -p "$share/root" "$results"
+    cp "$repo/hack/vm/guest" "$share/"
+    ship "$repo/hack"
+}
+
+# ship PATH...: gives these the same paths in the guest, since test programs have them compiled in.
+ship() { cp -rL --parents "$@" "$share/root"; }
+
+# ship_tools NAME...: puts programs from our PATH on the guest's.
+ship_tools() {
+    local name
+    for name; do
+        have "$name" || die "this needs $name on PATH"
+        install -D -t "$share/root/usr/local/bin" "$(command -v "$name")"
+    done
+}
+
+# job COMMAND...: adds to what the guest runs. Each command runs even if an earlier one has failed.
+job() {
+    [[ -e $share/job ]] || printf 'cd %q\nexport BELAY_TEST_PATIENCE=%q CARGO_TARGET_DIR=%q\n' \
+        "$repo" "$patience" "$target" >"$share/job"
+    echo "step ${*@Q}" >>"$share/job"
+}
+
+# boot [QEMU-ARGUMENT...]: starts the machine as process $qemu, and shows the job's output. Its root disk is a throwaway.
+boot() {
+    rm -f "$results/status"
+    : >"$results/output"
+    setpriv --pdeathsig KILL qemu-system-x86_64 "${accelerator[@]}" -smp 2 -m 3G \
+        -nodefaults -display none -nic none -no-reboot -device virtio-rng-pci \
+        -kernel "$image/kernel" -initrd "$image/initramfs" -serial "file:$results/console" \
+        -append "root=/dev/vda rw console=ttyS0 loglevel=4 panic=-1 mitigations=off cryptomgr.notests" \
+        -drive "file=${image//,/,,}/disk,format=raw,if=virtio,snapshot=on" \
+        -virtfs "local,path=${share//,/,,},mount_tag=share,security_model=none" "$@" &
+    qemu=$!
+    tail -n +1 -s 0.2 -f --pid "$qemu" "$results/output" &
+    follower=$!
+}
+
+# Waits for the machine to power off, and fails unless the job has passed.
+finish() {
+    wait "$qemu" "$follower"
+    [[ -s $results/status ]] || die "the machine stopped before the job ended: see $results/console"
+    [[ $(<"$results/status") == 0 ]] || die "failed under ${accelerator[1]}: see $results"
+    echo "Passed under ${accelerator[1]}. The output and the journal are in $results." >&2
+}
