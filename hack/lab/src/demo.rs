@@ -21,7 +21,7 @@ pub async fn run() -> Result<()> {
     show(&node).await.inspect_err(|_| eprintln!("{}", node.report()))
 }
 
-async fn show(node: &Node) -> Result<()> {
+pub async fn show(node: &Node) -> Result<()> {
     let mut belay = node.belay().await?;
     let empty = belay.baseline.clone();
     println!("belay {} is serving on a throwaway node.\n", belay.version().await?.runtime_version);
