@@ -162,7 +162,11 @@ impl Cri {
     }
 
     pub fn pull(&self, image: &str) -> Call<String> {
-        let request = PullImageRequest { image: Some(image_spec(image)), ..Default::default() };
+        self.pull_as(image, None)
+    }
+
+    pub fn pull_as(&self, image: &str, auth: Option<AuthConfig>) -> Call<String> {
+        let request = PullImageRequest { image: Some(image_spec(image)), auth, ..Default::default() };
         call!(self, images.pull_image, request, |reply| reply.image_ref)
     }
 

@@ -8,8 +8,10 @@ pub mod daemon;
 pub mod demo;
 pub mod gate;
 pub mod harness;
+pub mod image;
 pub mod node;
 pub mod process;
+pub mod registry;
 pub mod request;
 pub mod wait;
 
@@ -31,8 +33,10 @@ pub mod prelude {
     pub use crate::cri::{Cri, Refusal};
     pub use crate::daemon::Daemon;
     pub use crate::harness::{Layout, on_layout, on_node};
+    pub use crate::image::{Entry, Image, Layer};
     pub use crate::node::Node;
     pub use crate::process::sh;
+    pub use crate::registry::{Fault, Registry};
     pub use crate::request::{container, pod};
     pub use crate::wait::{bounded, eventually};
     pub use crate::{api, on_each_layout};
