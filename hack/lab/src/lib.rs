@@ -9,6 +9,7 @@ pub mod demo;
 pub mod gate;
 pub mod harness;
 pub mod image;
+pub mod netns;
 pub mod node;
 pub mod process;
 pub mod registry;
