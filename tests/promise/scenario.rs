@@ -1,0 +1,129 @@
+//! The pieces of work whose steps the sweep cuts.
+
+use belay_lab::api::{ContainerState, PodSandboxConfig};
+use belay_lab::prelude::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scenario {
+    /// RunPodSandbox.
+    Create,
+    /// CreateContainer and StartContainer.
+    Launch,
+    /// PullImage.
+    Pull,
+    /// StopContainer and RemoveContainer.
+    Retire,
+    /// RemovePodSandbox, with a container running.
+    Teardown,
+    /// A start after SIGKILL, with a container running and another pod's create cut short.
+    Recovery,
+    /// A start after a reboot, which ended a running container.
+    Reboot,
+}
+
+/// What stays the same from one trial to the next.
+pub struct Stage {
+    pub scenario: Scenario,
+    pub pod: PodSandboxConfig,
+    busybox: String,
+    /// Busybox with two layers more.
+    app: String,
+}
+
+/// What a trial starts from. An id is empty if there is no such thing yet.
+#[derive(Default)]
+pub struct Start {
+    pub sandbox: String,
+    pub container: String,
+}
+
+impl Stage {
+    pub async fn set(node: &Node, scenario: Scenario) -> Result<(Self, Daemon)> {
+        node.cni.install(&Network::bridge("lab", "10.88.0.0/29").gated())?;
+        let mut belay = node.launcher().failpoints().start().await?;
+        let registry = Registry::start(node).await?;
+        let base = Image::busybox()?;
+        let busybox = registry.push("busybox", &base.build());
+        let app = base.layer(Layer::default().file("one", "1").gzip()).layer(Layer::default().file("two", "2"));
+        let app = registry.push("app", &app.build());
+        belay.pull(&busybox).await?;
+        belay.mark_baseline().await?;
+        // A shared PID namespace brings the most steps.
+        let pod = if scenario == Scenario::Pull { pod("web").host_network() } else { pod("web").shared_pid() };
+        Ok((Self { scenario, pod, busybox, app }, belay))
+    }
+
+    pub fn restarts(&self) -> bool {
+        matches!(self.scenario, Scenario::Recovery | Scenario::Reboot)
+    }
+
+    /// Leaves the daemon down if the scenario `restarts`.
+    pub async fn prepare(&self, node: &Node, belay: &mut Daemon) -> Result<Start> {
+        let mut start = Start::default();
+        if self.scenario != Scenario::Create {
+            start.sandbox = belay.run(&self.pod).await?;
+        }
+        if !matches!(self.scenario, Scenario::Create | Scenario::Launch | Scenario::Pull) {
+            start.container = belay.launch(&start.sandbox, &self.pod, &container("app", &self.busybox)).await?;
+        }
+        match self.scenario {
+            Scenario::Recovery => {
+                let mut add = node.cni.hold("ADD:after");
+                let _run = belay.run(&pod("cut"));
+                add.reached().await?;
+                belay.kill().await?;
+            }
+            Scenario::Reboot => belay.power_off().await?,
+            _ => {}
+        }
+        Ok(start)
+    }
+
+    /// The work itself, as its caller sees it.
+    pub async fn act(&self, node: &Node, cri: &Cri, start: &Start) -> Result<()> {
+        match self.scenario {
+            Scenario::Create => drop(cri.run(&self.pod).await?),
+            Scenario::Launch => drop(cri.launch(&start.sandbox, &self.pod, &container("app", &self.busybox)).await?),
+            Scenario::Pull => drop(cri.pull(&self.app).await?),
+            Scenario::Retire => {
+                cri.stop_container(&start.container, 0).await?;
+                cri.remove_container(&start.container).await?;
+            }
+            Scenario::Teardown => cri.remove(&start.sandbox).await?,
+            Scenario::Recovery | Scenario::Reboot => self.recovered(node, cri, start).await?,
+        }
+        Ok(())
+    }
+
+    /// Waits for what recovery must do unasked.
+    pub async fn recovered(&self, node: &Node, cri: &Cri, start: &Start) -> Result<()> {
+        let may_stay = |id: &str| id == start.sandbox;
+        eventually(async || {
+            ensure!(cri.list().await?.iter().all(|sandbox| may_stay(&sandbox.id)), "the cut create is still listed");
+            let leases = node.cni.leases();
+            let is_due = |(_, owner): &(_, String)| self.scenario == Scenario::Recovery && may_stay(owner);
+            ensure!(leases.iter().all(is_due), "still leased: {leases:?}");
+            Ok(())
+        })
+        .await
+    }
+
+    /// Shows that a pull, however it ended, left its image whole or absent and does not spoil the next.
+    pub async fn check_and_remove_image(&self, belay: &Daemon) -> Result<()> {
+        if !belay.list_images().await?.iter().any(|image| image.repo_tags.iter().any(|tag| tag.contains("/app"))) {
+            belay.pull(&self.app).await?;
+        }
+        let reader = pod("reader").host_network();
+        let sandbox = belay.run(&reader).await?;
+        let read = container("read", &self.app).shell("test \"$(cat /one /two)\" = 12");
+        let status = belay.exited(&belay.launch(&sandbox, &reader, &read).await?).await?;
+        ensure!(status.exit_code == 0, "the image is not whole");
+        belay.remove(&sandbox).await?;
+        Ok(belay.remove_image(&self.app).await?)
+    }
+}
+
+pub async fn running_containers(cri: &Cri, sandbox: &str) -> Result<Vec<String>> {
+    let containers = cri.list_containers().await?.into_iter().filter(|container| container.pod_sandbox_id == sandbox);
+    Ok(containers.filter(|it| it.state() == ContainerState::ContainerRunning).map(|it| it.id).collect())
+}

@@ -1,0 +1,214 @@
+//! Every step, ended in every way.
+//!
+//! Each test first watches one undisturbed run of its scenario to learn the failpoints, so a new step is covered as
+//! soon as it has one. Then it runs the scenario once for each, holds the daemon there, and ends the work.
+
+use belay_lab::census::Kind;
+use belay_lab::gate::Gate;
+use belay_lab::prelude::*;
+use futures_util::future::{MaybeDone, maybe_done};
+
+use crate::scenario::{Scenario, Stage, Start, running_containers};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Ending {
+    Stop,
+    Remove,
+    Cancel,
+    Error,
+    Sigkill,
+}
+
+/// A failpoint, and how many arrivals at it come first.
+#[derive(Clone, Debug)]
+struct Point {
+    name: String,
+    earlier: usize,
+}
+
+macro_rules! sweeps {
+    ($($module:ident: $scenario:ident, $($test:ident = $ending:ident),+;)+) => {$(
+        mod $module {
+            use super::*;
+            $(
+                #[test]
+                fn $test() {
+                    on_node(async |node| sweep(node, Scenario::$scenario, Ending::$ending).await)
+                }
+            )+
+        }
+    )+};
+}
+
+// Recovery has no caller that could cancel it.
+sweeps! {
+    create: Create, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    launch: Launch, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    pull: Pull, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    retire: Retire, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    teardown: Teardown, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    recovery: Recovery, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
+    reboot: Reboot, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
+}
+
+async fn sweep(node: &Node, scenario: Scenario, ending: Ending) -> Result<()> {
+    let (stage, mut belay) = Stage::set(node, scenario).await?;
+    let points = discover(node, &stage, &mut belay).await?;
+    ensure!(!points.is_empty(), "{scenario:?} reached no failpoint: is this a release build?");
+    for point in &points {
+        trial(node, &stage, &mut belay, point, ending).await.with_context(|| format!("{ending:?} at {point:?}"))?;
+    }
+    let names: Vec<_> = points.iter().map(|point| point.name.as_str()).collect();
+    println!("{scenario:?} held against {ending:?} at {} points: {}", points.len(), names.join(" "));
+    Ok(())
+}
+
+async fn discover(node: &Node, stage: &Stage, belay: &mut Daemon) -> Result<Vec<Point>> {
+    let start = stage.prepare(node, belay).await?;
+    let before = node.failpoints.events().len();
+    if stage.restarts() {
+        belay.spawn()?;
+    }
+    stage.act(node, belay, &start).await?;
+    if stage.scenario == Scenario::Reboot {
+        // Nothing that a client can see marks the end of the undo, but Stop waits for it.
+        belay.stop(&start.sandbox).await?;
+    }
+    let mut points: Vec<Point> = Vec::new();
+    for event in node.failpoints.events().split_off(before) {
+        points.push(Point {
+            earlier: points.iter().filter(|point| point.name == event.point).count(),
+            name: event.point,
+        });
+    }
+    clear(stage, belay).await?;
+    Ok(points)
+}
+
+async fn trial(node: &Node, stage: &Stage, belay: &mut Daemon, point: &Point, ending: Ending) -> Result<()> {
+    let mut start = stage.prepare(node, belay).await?;
+    let (name, earlier, mut seen) = (point.name.clone(), point.earlier, 0);
+    let mut gate = node.failpoints.hold_if(&point.name, move |event| {
+        seen += usize::from(event.point == name);
+        event.point == name && seen == earlier + 1
+    });
+    if stage.restarts() {
+        belay.spawn()?;
+    }
+    let (cri, known) =
+        (belay.cri.clone(), Start { sandbox: start.sandbox.clone(), container: start.container.clone() });
+    let mut act = Box::pin(maybe_done(stage.act(node, &cri, &known)));
+    let arrival = tokio::select! {
+        arrival = gate.reached() => arrival?,
+        () = &mut act => gate.reached().await?,
+    };
+    if stage.scenario == Scenario::Create {
+        start.sandbox = arrival.subject;
+    }
+
+    match ending {
+        Ending::Stop | Ending::Remove => {
+            let (ended, ()) = tokio::join!(end(node, belay, &start.sandbox, ending, gate), &mut act);
+            ended?;
+            is_ended(node, belay, &start.sandbox, ending).await.context("once the work had answered")?;
+        }
+        Ending::Cancel => {
+            drop(act);
+            // The reset of the call's stream travels ahead of these.
+            tokio::task::yield_now().await;
+            belay.version().await?;
+            gate.open();
+        }
+        Ending::Error => {
+            gate.fail();
+            (&mut act).await;
+            if let MaybeDone::Done(Err(error)) = &*act {
+                ensure!(format!("{error:#}").contains("fault injected"), "the cause was lost: {error:#}");
+            }
+        }
+        Ending::Sigkill => {
+            belay.kill().await?;
+            drop((act, gate));
+            belay.start().await?;
+        }
+    }
+    settles(node, stage, belay, &start, ending).await?;
+    clear(stage, belay).await
+}
+
+/// Stops or removes the sandbox while the daemon is held, and then lets the daemon go on.
+async fn end(node: &Node, belay: &Daemon, sandbox: &str, ending: Ending, gate: Gate) -> Result<()> {
+    let send = || if ending == Ending::Stop { belay.stop(sandbox) } else { belay.remove(sandbox) };
+    let call = send();
+    let is_serving = belay.with_deadline(Duration::from_millis(200)).version().await.is_ok();
+    gate.open();
+    if call.await.is_err() {
+        // Held before it had opened its socket.
+        eventually(async || Ok(belay.version().await?)).await?;
+        ensure!(!is_serving, "the call failed");
+        send().await?;
+    }
+    is_ended(node, belay, sandbox, ending).await.context("as OK was answered")
+}
+
+/// What an OK from Stop or Remove claims.
+async fn is_ended(node: &Node, belay: &Daemon, sandbox: &str, ending: Ending) -> Result<()> {
+    match belay.status(sandbox).await {
+        Ok(status) => {
+            ensure!(ending == Ending::Stop && status.state() == api::PodSandboxState::SandboxNotready, "{status:?}")
+        }
+        gone => drop(gone.refused(Code::NotFound, &[])?),
+    }
+    ensure!(node.cni.leases().iter().all(|(_, owner)| owner != sandbox), "its address is still leased");
+    ensure!(running_containers(belay, sandbox).await?.is_empty(), "a container is running");
+    let left = belay.census().await?.beyond(&belay.baseline);
+    ensure!(!left.names(Kind::Process).any(|name| name.ends_with(" sleep")), "a container's process lives:\n{left}");
+    Ok(())
+}
+
+/// What must come about with no further call.
+async fn settles(node: &Node, stage: &Stage, belay: &Daemon, start: &Start, ending: Ending) -> Result<()> {
+    if stage.restarts() {
+        stage.recovered(node, belay, start).await?;
+    }
+    if matches!(ending, Ending::Stop | Ending::Remove) {
+        return Ok(());
+    }
+    match stage.scenario {
+        // Gone, or else whole: the ending came too late.
+        Scenario::Create | Scenario::Teardown => {
+            eventually(async || match belay.status(&start.sandbox).await {
+                Ok(status) if status.state() == api::PodSandboxState::SandboxReady => {
+                    is_whole(node, belay, start).await
+                }
+                other => other.refused(Code::NotFound, &[]).map(drop),
+            })
+            .await
+        }
+        Scenario::Launch | Scenario::Pull | Scenario::Retire => is_whole(node, belay, start).await,
+        Scenario::Recovery => {
+            ensure!(running_containers(belay, &start.sandbox).await? == [&*start.container], "the container is lost");
+            is_whole(node, belay, start).await
+        }
+        Scenario::Reboot => {
+            ensure!(belay.exited(&start.container).await?.exit_code != 0, "an unknown exit code is shown as 0");
+            Ok(())
+        }
+    }
+}
+
+async fn is_whole(node: &Node, belay: &Daemon, start: &Start) -> Result<()> {
+    ensure!(belay.is_ready(&start.sandbox).await?, "the sandbox was disturbed");
+    let ip = belay.ip(&start.sandbox).await?;
+    let leases: Vec<_> = node.cni.leases().into_iter().filter(|(_, owner)| *owner == start.sandbox).collect();
+    ensure!(leases.first().map(|lease| lease.0.to_string()).unwrap_or_default() == ip, "{ip:?} is not its lease");
+    Ok(())
+}
+
+/// Removes what is listed. Anything else that the trial acquired shows in the census.
+async fn clear(stage: &Stage, belay: &Daemon) -> Result<()> {
+    if stage.scenario == Scenario::Pull {
+        stage.check_and_remove_image(belay).await?;
+    }
+    belay.sweep_clean().await
+}
