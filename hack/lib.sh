@@ -72,3 +72,8 @@ need_node() {
     need ip=iproute2 iptables setpriv=util-linux crun,runc=crun \
         /usr/lib/cni/bridge,/opt/cni/bin/bridge=containernetworking-plugins
 }
+
+# What critest's stand-in images are made of.
+need_critest() {
+    need busybox nginx pgrep=procps ipcs=util-linux
+}

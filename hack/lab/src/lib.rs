@@ -4,6 +4,7 @@ pub mod census;
 pub mod cgroup;
 pub mod cni;
 pub mod cri;
+pub mod critest;
 pub mod daemon;
 pub mod demo;
 pub mod gate;

@@ -7,11 +7,14 @@ use clap::Parser;
 enum Command {
     /// Stop a pod in the middle of a hung CNI ADD, and show what the node held
     Demo,
+    /// Run critest with stand-in images
+    Critest(belay_lab::critest::Options),
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     match Command::parse() {
+        Command::Critest(options) => belay_lab::critest::run(&options).await,
         Command::Demo => belay_lab::demo::run().await,
     }
 }

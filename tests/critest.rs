@@ -1,0 +1,11 @@
+//! Kubernetes' conformance suite for CRI runtimes. hack/critest runs it with other options.
+
+use belay_lab::critest::{Options, against_belay};
+use belay_lab::prelude::*;
+
+#[test]
+#[ignore = "needs critest on PATH"]
+fn critest_finds_no_fault() {
+    let options = Options { oci_runtime: Some("runc".into()), ..Default::default() };
+    on_node(async |node| against_belay(node, &options).await);
+}
