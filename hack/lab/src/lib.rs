@@ -10,6 +10,7 @@ pub mod demo;
 pub mod gate;
 pub mod harness;
 pub mod image;
+pub mod inspect;
 pub mod netns;
 pub mod node;
 pub mod process;

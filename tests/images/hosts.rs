@@ -1,0 +1,146 @@
+//! hosts.toml, TLS and proxies.
+
+use std::fs;
+
+use belay_lab::prelude::*;
+use belay_lab::registry::{Distribution, Reply, Security};
+
+use crate::{nothing_left, remove_all, small, start};
+
+#[test]
+fn mirrors_are_tried_in_the_files_order_and_then_the_registry() {
+    on_node(async |node| {
+        let (belay, origin) = start(node).await?;
+        // Their names sort the other way round.
+        let first = Registry::start_at(node, "127.0.0.1:5002").await?;
+        let second = Registry::start_at(node, "127.0.0.1:5001").await?;
+        let mirrors =
+            ["http://127.0.0.1:5003".into(), first.url(), second.url()].map(|url| format!("[host.'{url}']\n"));
+        node.configure_registry("shop.test", format!("server = '{}'\n{}", origin.url(), mirrors.concat()))?;
+
+        let hosts = ["127.0.0.1:5003", "refused", &first.address, &second.address, &origin.address];
+        belay.pull("shop.test/app").await.refused(Code::NotFound, &hosts)?;
+        for registry in [&origin, &second, &first] {
+            let image = small(&[&registry.address]);
+            registry.push("app", &image);
+            assert_eq!(belay.pull("shop.test/app").await?, image.id());
+        }
+        assert!(first.requests("").iter().all(|request| request.target.ends_with("?ns=shop.test")));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_pull_only_mirror_resolves_no_tag_and_its_damaged_blob_is_fetched_elsewhere() {
+    on_node(async |node| {
+        let ((belay, origin), mirror) = (start(node).await?, Registry::start(node).await?);
+        let hosts = format!("server = '{}'\n[host.'{}']\ncapabilities = ['pull']", origin.url(), mirror.url());
+        node.configure_registry("_default", hosts)?;
+        let image = small(&["a", "b"]);
+        origin.push("app", &image);
+        mirror.push("app", &image);
+        let damaged = &image.layers[1];
+        let _damage = mirror.on(&damaged.digest, Fault::Reply(Reply::new(200, vec![1; damaged.bytes.len()])));
+        belay.pull("shop.test/app").await?;
+        assert!(mirror.requests("/manifests/").is_empty());
+        assert_eq!((origin.requests("/blobs/").len(), origin.requests(&damaged.digest).len()), (1, 1));
+        remove_all(&belay).await
+    })
+}
+
+#[test]
+fn a_broken_hosts_file_is_reported_by_line_without_its_secrets() {
+    on_node(async |node| {
+        let (belay, registry) = start(node).await?;
+        let name = registry.push("app", &small(&["a"]));
+        for broken in ["\nheader.authorization = 'Basic s3cret", "\nheader = 'Basic s3cret'"] {
+            node.configure_registry(&registry.address, broken)?;
+            let refusal = belay.pull(&name).await.refused(Code::InvalidArgument, &["hosts.toml", "line 2"])?;
+            assert!(!refusal.message().contains("s3cret"), "{refusal}");
+        }
+        assert!(registry.requests("").is_empty());
+        node.configure_registry(&registry.address, "skip_verfy = true")?;
+        belay.pull(&name).await?;
+        assert!(belay.log().contains("unknown key skip_verfy"));
+        Ok(())
+    })
+}
+
+#[test]
+fn only_a_loopback_registry_may_be_plain_without_saying_so() {
+    on_node(async |node| {
+        sh("ip address add 192.0.2.1/32 dev lo").await?;
+        let ((belay, local), remote) = (start(node).await?, Registry::start_at(node, "192.0.2.1:0").await?);
+        let [local_name, remote_name] = [&local, &remote].map(|registry| registry.push("app", &small(&["a"])));
+        belay.pull(&remote_name).await?;
+        fs::remove_dir_all(node.registry_config_dir())?;
+        belay.pull(&local_name).await?;
+        belay.pull(&remote_name).await.refused(Code::Unavailable, &[&remote.address]).map(drop)
+    })
+}
+
+#[test]
+fn a_private_authority_is_trusted_only_when_named_and_needs_no_system_bundle() {
+    on_node(async |node| {
+        sh("rm -rf /etc/ssl/certs").await?;
+        let belay = node.launcher().env("SSL_CERT_FILE", "/absent").start().await?;
+        for security in [Security::Tls, Security::SelfSigned] {
+            let registry = Distribution::start(node, security).await?;
+            let name = registry.push("app", &small(&["a"])).await?;
+            belay.pull(&name).await?;
+            let dir = node.configure_registry(&registry.address, "")?;
+            belay.pull(&name).await.refused(Code::Unavailable, &["certificate"])?;
+
+            let misnamed = registry.url.replace("127.0.0.1", "localhost");
+            node.configure_registry(&registry.address, format!("server = '{misnamed}'\nca = 'ca.crt'"))?;
+            belay.pull(&name).await.failed(&["ca.crt", "No such file"])?;
+            fs::copy(registry.dir.join("ca.crt"), dir.join("ca.crt"))?;
+            belay.pull(&name).await.failed(&["not valid for name"])?;
+            node.configure_registry(&registry.address, format!("server = '{misnamed}'\nskip_verify = true"))?;
+            belay.pull(&name).await?;
+
+            fs::remove_file(dir.join("hosts.toml"))?;
+            belay.pull(&name).await.context("with Docker's layout of certificates")?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_systems_authorities_are_trusted_and_a_client_certificate_is_shown() {
+    on_node(async |node| {
+        let registry = Distribution::start(node, Security::ClientCertificate).await?;
+        let belay = node.launcher().env("SSL_CERT_FILE", registry.dir.join("ca.crt")).start().await?;
+        let name = registry.push("app", &small(&["a"])).await?;
+        node.configure_registry(&registry.address, "")?;
+        belay.pull(&name).await.refused(Code::Unavailable, &[&registry.address])?;
+        nothing_left(&belay).await?;
+        let identity = ["client.cert", "client.key"].map(|file| registry.dir.join(file));
+        node.configure_registry(&registry.address, format!("client = {}", json!([identity])))?;
+        belay.pull(&name).await?;
+        Ok(())
+    })
+}
+
+#[test]
+fn the_proxy_variables_are_honoured_except_for_loopback() {
+    on_node(async |node| {
+        sh("ip address add 192.0.2.1/32 dev lo").await?;
+        let (proxy, local) = (Registry::start(node).await?, Registry::start(node).await?);
+        let exempt = Registry::start_at(node, "192.0.2.1:0").await?;
+        let launcher = node.launcher().env("HTTP_PROXY", proxy.url()).env("HTTPS_PROXY", proxy.url());
+        let belay = launcher.env("NO_PROXY", "192.0.2.0/24").start().await?;
+        for direct in [&local, &exempt] {
+            belay.pull(&direct.push("app", &small(&["a"]))).await?;
+        }
+        assert!(proxy.requests("").is_empty());
+
+        proxy.push("app", &small(&["b"]));
+        node.configure_registry("plain.test", "server = 'http://plain.test'")?;
+        belay.pull("plain.test/app").await?;
+        assert_eq!(proxy.requests("http://plain.test/v2/app/manifests/latest").len(), 1);
+        belay.pull("secure.test/app").await.refused(Code::Unavailable, &["tunnel"])?;
+        assert_eq!(proxy.requests("CONNECT secure.test:443").len(), 1);
+        Ok(())
+    })
+}

@@ -1,0 +1,67 @@
+//! Pulling, keeping and removing images.
+
+mod bad_input;
+mod formats;
+mod hosts;
+mod logins;
+mod network;
+mod parsers;
+mod sharing;
+mod store;
+mod unpacking;
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use belay_lab::image::{Artifact, noise};
+use belay_lab::prelude::*;
+use belay_lab::request::image_spec;
+
+async fn start(node: &Node) -> Result<(Daemon, Registry)> {
+    Ok((node.belay().await?, Registry::start(node).await?))
+}
+
+/// A layer with the one file `/NAME`, of 64 KiB that depend on the name.
+fn data_layer(name: &str) -> Layer {
+    Layer::default().file(name, data(name))
+}
+
+fn data(name: &str) -> Vec<u8> {
+    noise(name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(257).wrapping_add(byte.into())), 64 << 10)
+}
+
+/// An image that cannot run, with a `data_layer` for each name.
+fn small(names: &[&str]) -> Artifact {
+    Image::of(names.iter().map(|name| data_layer(name))).build()
+}
+
+async fn status(belay: &Cri, name: &str) -> Result<Option<api::Image>> {
+    let request = api::ImageStatusRequest { image: Some(image_spec(name)), verbose: false };
+    Ok(belay.images().image_status(request).await?.into_inner().image)
+}
+
+/// Starts a container of an image, in a pod of its own.
+async fn run(belay: &Cri, image: &str) -> Result<String> {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    let pod = pod(&format!("viewer-{}", COUNT.fetch_add(1, Relaxed))).host_network();
+    belay.launch(&belay.run(&pod).await?, &pod, &container("viewer", image)).await
+}
+
+/// The names in one of the store's folders.
+fn stored(belay: &Daemon, folder: &str) -> Result<Vec<String>> {
+    let entries = belay.root.join("images").join(folder).read_dir()?;
+    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+}
+
+/// No image, and no file or connection beyond the baseline.
+async fn nothing_left(belay: &Daemon) -> Result<()> {
+    assert_eq!(belay.list_images().await?, []);
+    belay.clean().await
+}
+
+async fn remove_all(belay: &Daemon) -> Result<()> {
+    belay.sweep().await?;
+    for image in belay.list_images().await? {
+        belay.remove_image(&image.id).await?;
+    }
+    nothing_left(belay).await
+}

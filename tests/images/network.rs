@@ -1,0 +1,133 @@
+//! Retries, the stall timer and cancellation.
+
+use std::time::Instant;
+
+use belay_lab::prelude::*;
+use belay_lab::registry::Reply;
+use belay_lab::wait::stretch;
+
+use crate::{nothing_left, remove_all, small, start, stored};
+
+#[test]
+fn a_busy_or_broken_registry_is_tried_again_after_the_pause_it_asks_for() {
+    on_node(async |node| {
+        let (belay, registry) = start(node).await?;
+        let image = small(&["a"]);
+        let layer = &image.layers[0].digest;
+        let _faults = [
+            registry.on_first(1, "/manifests/", Fault::Reply(Reply::error(429, "slow down").header("Retry-After", 2))),
+            registry.on_first(1, image.id(), Fault::Cut(10)),
+            registry.on_first(1, layer, Fault::Reply(Reply::error(503, "restarting"))),
+            registry.on_first(1, layer, Fault::Hangup),
+        ];
+        let pull = belay.pull(&registry.push("app", &image));
+        let started = Instant::now();
+        eventually(async || registry.requests("/manifests/").get(1).cloned().context("no second try")).await?;
+        assert!(started.elapsed() >= Duration::from_secs(2));
+        pull.await?;
+        assert_eq!(["/manifests/", image.id(), layer].map(|pattern| registry.requests(pattern).len()), [2, 2, 3]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_broken_download_resumes_whether_or_not_the_registry_serves_ranges() {
+    on_node(async |node| {
+        let (belay, registry) = start(node).await?;
+        let image = small(&["a"]);
+        let (name, layer) = (registry.push("app", &image), &image.layers[0].digest);
+        for ignores_ranges in [false, true] {
+            let _cut = registry.on_first(1, layer, Fault::Cut(30_000));
+            let _whole = ignores_ranges.then(|| registry.on(layer, Fault::IgnoreRange));
+            belay.pull(&name).await?;
+            assert_eq!(registry.requests(layer).last().context("asked")?.header("range"), "bytes=30000-");
+            remove_all(&belay).await?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_silent_registry_ends_the_pull_and_the_retry_works() {
+    on_node(async |node| {
+        let belay = node.launcher().flag("--pull-stall-timeout", "1").start().await?;
+        let (registry, image) = (Registry::start(node).await?, small(&["a", "b"]));
+        let name = registry.push("app", &image);
+        for (pattern, fault) in [("/manifests/", Fault::Silence), (&image.layers[1].digest, Fault::Stall(30_000))] {
+            let mut silence = registry.on(pattern, fault);
+            belay.pull(&name).await.failed(&["stalled", "1s"])?;
+            silence.abandoned().await?;
+            nothing_left(&belay).await?;
+        }
+        assert_eq!(belay.pull(&name).await?, image.id());
+        Ok(())
+    })
+}
+
+#[test]
+fn neither_a_slow_download_nor_a_slow_unpack_is_a_stall() {
+    on_node(async |node| {
+        let root = node.dir.join("slow");
+        let disk = root.display();
+        sh(format!(
+            "truncate -s 64M {disk}.img; mkfs.ext4 -q {disk}.img; mkdir {disk}; mount -o loop {disk}.img {disk}"
+        ))
+        .await?;
+        let timeout = stretch(Duration::from_secs(3));
+        let launcher =
+            node.launcher().flag("--root", &root).flag("--pull-stall-timeout", timeout.as_secs().to_string());
+        let (belay, registry) = (launcher.start().await?, Registry::start(node).await?);
+        let image = Image::of([Layer::default().file("big", vec![1; 16 << 20]), crate::data_layer("slow")]).build();
+        let mut crawl = registry.on(&image.layers[1].digest, Fault::Crawl(10));
+
+        // On a frozen file system every write waits. The freezer thaws it again even if this test fails.
+        let frozen = root.with_extension("frozen");
+        let freeze = format!(
+            "fsfreeze -f {disk}; touch {}; sleep {}; fsfreeze -u {disk}",
+            frozen.display(),
+            timeout.as_secs() + 2
+        );
+        let freezer = tokio::spawn(sh(freeze));
+        eventually(async || Ok(frozen.metadata()?)).await?;
+        let pull = belay.pull(&registry.push("app", &image));
+        crawl.reached().await?;
+        freezer.await??;
+        assert!(!pull.is_finished());
+        drop(crawl);
+        pull.await?;
+        assert_eq!(registry.requests(&image.layers[0].digest).len(), 1);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_pull_that_nobody_waits_for_closes_its_connection_and_leaves_nothing() {
+    on_node(async |node| {
+        let belay = node.launcher().flag("--pull-stall-timeout", "0").start().await?;
+        let (registry, image) = (Registry::start(node).await?, small(&["a", "b"]));
+        let name = registry.push("app", &image);
+        let mut stall = registry.on(&image.layers[1].digest, Fault::Stall(30_000));
+        let pull = belay.pull(&name);
+        eventually(async || {
+            ensure!((stored(&belay, "layers")?.len(), stored(&belay, "scratch")?.len()) == (1, 1), "not half done");
+            Ok(())
+        })
+        .await?;
+        stall.reached().await?;
+        pull.cancel();
+        stall.abandoned().await?;
+        nothing_left(&belay).await?;
+        drop(stall);
+        belay.pull(&name).await.map(drop).context("a stall timeout of zero is no timeout")
+    })
+}
+
+#[test]
+fn a_long_pull_logs_its_progress() {
+    on_node(async |node| {
+        let ((belay, registry), image) = (start(node).await?, small(&["a", "b"]));
+        let _stall = registry.on(&image.layers[1].digest, Fault::Stall(30_000));
+        let _pull = belay.pull(&registry.push("app", &image));
+        eventually(async || belay.log().find("1 of 2 layers ready").context("no progress line")).await.map(drop)
+    })
+}

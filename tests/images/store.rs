@@ -1,0 +1,160 @@
+//! What is kept, and what survives a crash or damage.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use belay_lab::prelude::*;
+use belay_lab::request::image_spec;
+
+use crate::{data_layer, nothing_left, remove_all, run, small, start, status, stored};
+
+fn record(belay: &Daemon, id: &str) -> PathBuf {
+    belay.root.join(format!("images/records/{}.json", &id[7..]))
+}
+
+#[test]
+fn a_tag_moves_to_the_newer_image_even_if_a_crash_left_it_on_both() {
+    on_node(async |node| {
+        let (mut belay, registry) = start(node).await?;
+        let (old, new) = (small(&["old"]), small(&["new"]));
+        let name = registry.push("app", &old);
+        belay.pull(&name).await?;
+        let still_tagged = fs::read(record(&belay, old.id()))?;
+        belay.pull(&registry.push("app", &new)).await?;
+        let listed = belay.list_images().await?;
+        assert_eq!(status(&belay, &name).await?.context("listed")?.id, new.id());
+        assert!(status(&belay, old.id()).await?.context("listed")?.repo_tags.is_empty());
+
+        belay.kill().await?;
+        fs::write(record(&belay, old.id()), still_tagged)?;
+        belay.start().await?;
+        assert_eq!(belay.list_images().await?, listed);
+        belay.remove_image(&name).await?;
+        belay.crash().await?;
+        assert_eq!(status(&belay, &name).await?, None);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_list_can_be_filtered_and_a_removal_takes_every_name() {
+    on_node(async |node| {
+        let ((belay, registry), image) = (start(node).await?, small(&["a"]));
+        let names = ["app:1", "app:2"].map(|name| registry.push(name, &image));
+        for name in names.iter().chain(&names) {
+            belay.pull(name).await?;
+        }
+        assert_eq!(registry.requests("/blobs/").len(), 2, "a known manifest needs no blob");
+        let other = belay.pull(&registry.push("other", &small(&["b"]))).await?;
+        let filter = Some(api::ImageFilter { image: Some(image_spec(&names[0])) });
+        let listed = belay.images().list_images(api::ListImagesRequest { filter }).await?.into_inner().images;
+        assert_eq!(listed.into_iter().map(|image| image.repo_tags).collect::<Vec<_>>(), [&names]);
+        for name in [&names[0], &names[0], &other] {
+            belay.remove_image(name).await?;
+        }
+        nothing_left(&belay).await
+    })
+}
+
+#[test]
+fn the_file_system_report_counts_each_layer_once() {
+    on_node(async |node| {
+        let (belay, registry) = start(node).await?;
+        let used = async || -> Result<(u64, u64)> {
+            let reply = belay.images().image_fs_info(api::ImageFsInfoRequest {}).await?.into_inner();
+            let usage = reply.image_filesystems.into_iter().next().context("a file system")?;
+            ensure!(usage.timestamp > 0 && Path::new(&usage.fs_id.context("an id")?.mountpoint).is_dir());
+            Ok((usage.used_bytes.context("bytes")?.value >> 16, usage.inodes_used.context("inodes")?.value))
+        };
+        assert_eq!(used().await?, (0, 0));
+        for files in [["base", "one"], ["base", "two"]] {
+            belay.pull(&registry.push(files[1], &small(&files))).await?;
+        }
+        assert_eq!(used().await?, (3, 6));
+        remove_all(&belay).await?;
+        assert_eq!(used().await?, (0, 0));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_pull_that_is_killed_half_way_is_cleared_at_the_next_start() {
+    on_node(async |node| {
+        let ((mut belay, registry), image) = (start(node).await?, small(&["a", "b"]));
+        let _stall = registry.on(&image.layers[1].digest, Fault::Stall(30_000));
+        let _pull = belay.pull(&registry.push("app", &image));
+        eventually(async || {
+            ensure!((stored(&belay, "layers")?.len(), stored(&belay, "scratch")?.len()) == (1, 1), "not half done");
+            Ok(())
+        })
+        .await?;
+        belay.crash().await?;
+        nothing_left(&belay).await
+    })
+}
+
+/// A copy of a mounted disk holds what had reached it, and nothing of the page cache: just what a power cut leaves.
+#[test]
+fn an_image_is_whole_on_the_disk_once_its_pull_has_answered() {
+    on_node(async |node| {
+        let dir = node.dir.display();
+        sh(format!(
+            "cd {dir}; truncate -s 64M disk; mkfs.ext4 -q disk; mkdir live after; mount -o loop,commit=600 disk live"
+        ))
+        .await?;
+        let registry = Registry::start(node).await?;
+        let many = (0..300).fold(Layer::default(), |layer, index| layer.file(&format!("d/{index}"), "small"));
+        let name = registry.push("app", &Image::of([data_layer("few"), many]).build());
+        let mut belay = node.launcher().flag("--root", node.dir.join("live")).start().await?;
+        let id = belay.pull(&name).await?;
+        sh(format!("cd {dir}; cp disk cut; mount -o loop cut after; diff -r live/images after/images")).await?;
+        belay.kill().await?;
+        let belay = node.launcher().flag("--root", node.dir.join("after")).start().await?;
+        assert_eq!(status(&belay, &name).await?.context("listed")?.id, id);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_damaged_record_is_set_aside_and_the_image_can_be_pulled_again() {
+    on_node(async |node| {
+        let (mut belay, registry) = start(node).await?;
+        let (image, bystander) = (Image::busybox()?.build(), small(&["other"]));
+        let name = registry.push("app", &image);
+        belay.pull(&registry.push("bystander", &bystander)).await?;
+        let running = run(&belay, &belay.pull(&name).await?).await?;
+        let layer_record = belay.root.join(format!("images/layers/{}/layer.json", &image.layers[0].digest[7..]));
+        for (path, keep, set_aside) in
+            [(record(&belay, image.id()), 0, 1), (record(&belay, image.id()), 50, 2), (layer_record, 9, 4)]
+        {
+            belay.kill().await?;
+            fs::File::options().write(true).open(&path)?.set_len(keep)?;
+            belay.start().await?;
+            assert_eq!(belay.list_images().await?.iter().map(|one| &one.id).collect::<Vec<_>>(), [bystander.id()]);
+            assert_eq!(belay.root.join("damaged").read_dir()?.count(), set_aside);
+            assert!(belay.log().contains(&format!("{} is damaged", path.display())));
+            belay.pull(&name).await?;
+            assert_eq!(belay.shell_in(&running, "tail -1 /etc/group").await?, "nogroup:x:65534:");
+        }
+        sh(format!("rm {}/damaged/*", belay.root.display())).await?;
+        remove_all(&belay).await
+    })
+}
+
+#[test]
+fn a_record_of_a_newer_format_is_refused_and_keeps_its_layers() {
+    on_node(async |node| {
+        let ((mut belay, registry), image) = (start(node).await?, small(&["a"]));
+        let (name, path) = (registry.push("app", &image), record(&belay, image.id()));
+        belay.pull(&name).await?;
+        belay.kill().await?;
+        let newer = r#"{"format": 2, "shape": "unknown"}"#;
+        fs::write(&path, newer)?;
+        belay.start().await?;
+        belay.pull(&name).await.refused(Code::FailedPrecondition, &["format 2", "newer belay"])?;
+        belay.remove_image(&belay.pull(&registry.push("other", &small(&["b"]))).await?).await?;
+        assert_eq!(fs::read_to_string(&path)?, newer);
+        assert_eq!(stored(&belay, "layers")?, [&image.layers[0].digest[7..]]);
+        Ok(())
+    })
+}
