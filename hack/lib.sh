@@ -77,3 +77,9 @@ need_node() {
 need_critest() {
     need busybox nginx pgrep=procps ipcs=util-linux
 }
+
+# etcd, the control plane, kubelet and kubectl. They fill 650 MB, so all checkouts share them.
+need_kubernetes() {
+    need openssl busybox
+    target=${XDG_CACHE_HOME:-$HOME/.cache}/belay need_conda kubernetes etcd kubernetes-{client,node,server}=1.34
+}

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::gate::{Event, Gates};
+use crate::gate::{Event, Gate, Gates};
 use crate::node::write_wrapper;
 
 /// A plugin chain that starts with `bridge` and `host-local`.
@@ -121,6 +121,14 @@ impl Cni {
             ipam["dataDir"] = self.lease_dir.to_string_lossy().into();
         }
         network.0
+    }
+
+    /// Holds each ADD for pods of this name, once the plugin has done its work.
+    pub fn hold_add_of(&self, pod_name: &str) -> Gate {
+        let wanted = format!("K8S_POD_NAME={pod_name}");
+        self.hold_if(&format!("the ADD of {pod_name}"), move |event| {
+            event.point == "ADD:after" && event.cni_args().split(';').any(|arg| arg == wanted)
+        })
     }
 
     /// Each leased address, with the id of the sandbox that holds it.

@@ -2,6 +2,7 @@
 
 pub mod census;
 pub mod cgroup;
+pub mod cluster;
 pub mod cni;
 pub mod cri;
 pub mod critest;
@@ -16,6 +17,7 @@ pub mod node;
 pub mod process;
 pub mod registry;
 pub mod request;
+pub mod rivals;
 pub mod wait;
 
 /// CRI v1 types and clients.

@@ -9,6 +9,10 @@ enum Command {
     Demo,
     /// Run critest with stand-in images
     Critest(belay_lab::critest::Options),
+    /// Start a one-node cluster, and run a command or a shell beside it
+    Node { command: Vec<std::ffi::OsString> },
+    /// Time the deletion of pods that are stuck while they start
+    BenchDelete(belay_lab::cluster::bench::Options),
 }
 
 #[tokio::main]
@@ -16,5 +20,7 @@ async fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Critest(options) => belay_lab::critest::run(&options).await,
         Command::Demo => belay_lab::demo::run().await,
+        Command::Node { command } => belay_lab::cluster::shell::run(command).await,
+        Command::BenchDelete(options) => belay_lab::cluster::bench::run(options).await,
     }
 }

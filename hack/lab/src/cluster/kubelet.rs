@@ -1,0 +1,119 @@
+//! An unmodified kubelet.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::program::Program;
+use super::{Client, merge};
+use crate::node::Node;
+use crate::wait::eventually;
+
+/// kubelet writes these at start, and they belong to the whole machine, so it is shown copies. Only its own /proc is
+/// covered: its volumes must still reach the runtime, and a covered /proc would break user-namespace containers.
+const SHIELD_SYSCTLS: &str = r#"
+    mount --make-rprivate /proc
+    copies=$(mktemp -d /run/sysctls.XXXXXX)
+    for key in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/root_max{keys,bytes}}; do
+        cat "/proc/sys/$key" >"$copies/${key##*/}"
+        mount --bind "$copies/${key##*/}" "/proc/sys/$key"
+    done
+    exec "$@""#;
+
+pub struct KubeletLauncher<'a> {
+    node: &'a Node,
+    name: String,
+    program: Program,
+    config: Value,
+}
+
+impl<'a> KubeletLauncher<'a> {
+    pub fn new(node: &'a Node, socket: &Path, name: &str, address: &str, kubeconfig: &Path, authority: &Path) -> Self {
+        let program = Program::new(node, "kubelet")
+            .through(&["unshare", "--mount", "--propagation", "unchanged", "bash", "-ec", SHIELD_SYSCTLS, "kubelet"])
+            .flag("config", node.dir.join("kubelet.json"))
+            .flag("kubeconfig", kubeconfig)
+            .flag("hostname-override", name)
+            .flag("node-ip", address);
+        let config = json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "containerRuntimeEndpoint": format!("unix://{}", socket.display()),
+            "authentication": {"x509": {"clientCAFile": authority}},
+            "staticPodPath": node.dir.join("manifests"),
+            "serializeImagePulls": false,
+            "registryPullQPS": 0,
+            "maxPods": 250,
+            "nodeStatusUpdateFrequency": "2s",
+            // The host's swap, full disk or lack of privilege is not under test.
+            "failSwapOn": false,
+            "oomScoreAdj": 0,
+            "evictionHard": {"memory.available": "1Mi"},
+            "imageGCHighThresholdPercent": 100,
+            "makeIPTablesUtilChains": false,
+        });
+        Self { node, name: name.into(), program, config }
+    }
+
+    /// Changes the KubeletConfiguration.
+    pub fn config(mut self, change: Value) -> Self {
+        merge(&mut self.config, change);
+        self
+    }
+
+    /// Starts kubelet without waiting for it.
+    pub fn spawn(self) -> Result<Kubelet> {
+        let Self { node, name, program, config } = self;
+        let (static_pods, config_file) = (node.dir.join("manifests"), node.dir.join("kubelet.json"));
+        fs::create_dir_all(&static_pods)?;
+        fs::write(&config_file, config.to_string())?;
+        Ok(Kubelet { name, static_pods, program: program.start()?, config, config_file })
+    }
+
+    /// Starts kubelet and waits until its node is Ready.
+    pub async fn start(self, client: &Client) -> Result<Kubelet> {
+        let mut kubelet = self.spawn()?;
+        let name = kubelet.name.clone();
+        eventually(async || {
+            kubelet.program.check()?;
+            client.node_is_ready(&name).await
+        })
+        .await?;
+        Ok(kubelet)
+    }
+}
+
+pub struct Kubelet {
+    pub name: String,
+    /// The folder of static pods' manifests.
+    pub static_pods: PathBuf,
+    program: Program,
+    config: Value,
+    config_file: PathBuf,
+}
+
+impl Kubelet {
+    pub fn pid(&self) -> u32 {
+        self.program.pid().expect("kubelet is running")
+    }
+
+    /// SIGKILL, then a new start with this change to the KubeletConfiguration. Does not wait for it.
+    pub async fn restart(&mut self, change: Value) -> Result<()> {
+        self.program.kill().await?;
+        merge(&mut self.config, change);
+        fs::write(&self.config_file, self.config.to_string())?;
+        self.program.spawn()
+    }
+}
+
+impl Client {
+    pub async fn node_is_ready(&self, name: &str) -> Result<()> {
+        let node = self.get(&format!("/api/v1/nodes/{name}")).await?;
+        let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+        let ready = conditions.find(|condition| condition["type"] == "Ready");
+        ensure!(ready.is_some_and(|ready| ready["status"] == "True"), "node {name} is not Ready: {ready:?}");
+        Ok(())
+    }
+}

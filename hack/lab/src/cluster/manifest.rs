@@ -1,0 +1,66 @@
+//! Pod manifests, with short ways to vary them.
+
+use serde_json::{Value, json};
+
+use super::NODE_NAME;
+
+#[derive(Clone, Debug)]
+pub struct Manifest(pub Value);
+
+impl Manifest {
+    /// The pod `default/NAME` on `NODE_NAME`. Its one container, `main`, idles until SIGTERM.
+    pub fn new(name: &str, image: &str) -> Self {
+        let main = json!({"name": "main", "image": image, "imagePullPolicy": "IfNotPresent"});
+        let spec = json!({"nodeName": NODE_NAME, "containers": [main], "dnsPolicy": "Default"});
+        let metadata = json!({"name": name, "namespace": "default"});
+        Self(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})).serving(":")
+    }
+
+    /// `main` runs this script.
+    pub fn shell(self, script: &str) -> Self {
+        self.main(json!({"command": ["sh", "-c", script]}))
+    }
+
+    /// `main` runs this script, then idles until SIGTERM.
+    pub fn serving(self, script: &str) -> Self {
+        self.shell(&format!("trap 'exit 0' TERM\n{script}\nsleep 86400 & wait"))
+    }
+
+    /// `main` runs this script, and is not restarted.
+    pub fn once(self, script: &str) -> Self {
+        self.shell(script).spec(json!({"restartPolicy": "Never"}))
+    }
+
+    pub fn spec(mut self, change: Value) -> Self {
+        merge(&mut self.0["spec"], change);
+        self
+    }
+
+    pub fn main(mut self, change: Value) -> Self {
+        merge(&mut self.0["spec"]["containers"][0], change);
+        self
+    }
+
+    /// Adds a container of `main`'s image to `containers` or `initContainers`.
+    pub fn add(mut self, list: &str, name: &str, script: &str, change: Value) -> Self {
+        let main = &self.0["spec"]["containers"][0];
+        let mut container = json!({"name": name, "image": main["image"], "command": ["sh", "-c", script]});
+        container["imagePullPolicy"] = main["imagePullPolicy"].clone();
+        merge(&mut container, change);
+        match &mut self.0["spec"][list] {
+            Value::Array(containers) => containers.push(container),
+            absent => *absent = json!([container]),
+        }
+        self
+    }
+}
+
+/// Objects merge key by key; anything else is replaced.
+pub fn merge(target: &mut Value, change: Value) {
+    match change {
+        Value::Object(fields) if target.is_object() => {
+            fields.into_iter().for_each(|(key, value)| merge(&mut target[key], value));
+        }
+        other => *target = other,
+    }
+}

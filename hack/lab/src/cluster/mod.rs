@@ -1,0 +1,163 @@
+//! A real Kubernetes cluster on the throwaway node: etcd, kube-apiserver with the Node authorizer, and kubelets.
+//!
+//! The programs come from PATH; `need_kubernetes` in hack/lib.sh puts them there.
+
+pub mod bench;
+mod client;
+mod kubelet;
+mod manifest;
+mod pki;
+mod pods;
+mod program;
+pub mod shell;
+mod stuck;
+
+use std::fs;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+pub use self::client::Client;
+pub use self::kubelet::{Kubelet, KubeletLauncher};
+pub use self::manifest::{Manifest, merge};
+pub use self::pki::{Credential, Pki};
+pub use self::pods::{Pod, Pods};
+use self::program::Program;
+pub use self::stuck::StuckPod;
+use crate::daemon::Launcher;
+use crate::node::Node;
+use crate::process::{quote, sh};
+use crate::wait::eventually;
+
+/// kubelet and the API server refuse loopback, so the node has this address on `BRIDGE`.
+pub const ADDRESS: &str = "10.99.0.1";
+pub const BRIDGE: &str = "cluster0";
+pub const SERVER: &str = "10.99.0.1:6443";
+pub const NODE_NAME: &str = "node-a";
+
+/// The control plane. It derefs to a client with every right.
+pub struct Cluster<'a> {
+    node: &'a Node,
+    pub pki: Pki,
+    pub admin_kubeconfig: PathBuf,
+    /// kubelet's own: a certificate for `system:node:node-a`.
+    pub node_kubeconfig: PathBuf,
+    /// The pods of the namespace `default`.
+    pub pods: Pods,
+    client: Client,
+    dir: PathBuf,
+    programs: Vec<Program>,
+}
+
+impl Deref for Cluster<'_> {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl<'a> Cluster<'a> {
+    pub async fn start(node: &'a Node) -> Result<Self> {
+        let dir = node.dir.join("cluster");
+        sh(format!("ip link add {BRIDGE} type bridge; ip addr add {ADDRESS}/24 dev {BRIDGE}; ip link set {BRIDGE} up"))
+            .await?;
+        let pki = Pki::create(&dir.join("pki")).await?;
+        let admin = pki.issue("/O=system:masters/CN=admin").await?;
+        let (admin_kubeconfig, node_kubeconfig) = (dir.join("admin.conf"), dir.join("kubelet.conf"));
+        admin.write_kubeconfig(&admin_kubeconfig, SERVER)?;
+        pki.issue_for_node(NODE_NAME).await?.write_kubeconfig(&node_kubeconfig, SERVER)?;
+
+        let mut programs = vec![etcd(node, &dir)?, api_server(node, &dir, &pki, &admin).await?];
+        // The proxy does the TLS, which leaves the rig plain HTTP.
+        let socket = dir.join("api.sock");
+        let proxy = Program::new(node, "kubectl").arg("proxy").flag("unix-socket", &socket);
+        programs.push(proxy.flag("kubeconfig", &admin_kubeconfig).start()?);
+        let client = Client::new(socket);
+        eventually(async || {
+            programs.iter_mut().try_for_each(Program::check)?;
+            client.text("/readyz").await?;
+            client.get("/api/v1/namespaces/default").await
+        })
+        .await?;
+        let pods = Pods::follow(client.clone()).await?;
+        Ok(Self { node, pki, admin_kubeconfig, node_kubeconfig, pods, client, dir, programs })
+    }
+
+    /// Adds the scheduler, and the controllers behind Deployments.
+    pub fn start_controllers(&mut self) -> Result<()> {
+        let program = |name| {
+            let program = Program::new(self.node, name).flag("kubeconfig", &self.admin_kubeconfig);
+            program.flags(&["leader-elect=false", "secure-port=0"])
+        };
+        let controllers = "controllers=deployment,replicaset,daemonset,statefulset,job,garbagecollector,namespace";
+        let started =
+            [program("kube-scheduler").start()?, program("kube-controller-manager").flags(&[controllers]).start()?];
+        self.programs.extend(started);
+        Ok(())
+    }
+
+    /// belay with the deletion watch on, under kubelet's credential.
+    pub fn belay(&self) -> Launcher<'a> {
+        self.node.launcher().flag("--kubeconfig", &self.node_kubeconfig).flag("--node-name", NODE_NAME)
+    }
+
+    /// The kubelet of `NODE_NAME`, for the runtime at `socket`.
+    pub fn kubelet(&self, socket: &Path) -> KubeletLauncher<'a> {
+        KubeletLauncher::new(self.node, socket, NODE_NAME, ADDRESS, &self.node_kubeconfig, &self.pki.authority())
+    }
+
+    /// Runs `kubectl WORDS`, which are shell, and returns its output.
+    pub async fn kubectl(&self, words: &str) -> Result<String> {
+        let dir = quote(&self.dir.to_string_lossy());
+        sh(format!("export KUBECONFIG={dir}/admin.conf KUBECACHEDIR={dir}/cache; kubectl {words}")).await
+    }
+
+    /// The API server's own record of each request under a node's credential whose user agent starts with `agent`.
+    pub fn requests_by(&self, agent: &str) -> Result<Vec<Value>> {
+        let log = fs::read_to_string(self.dir.join("audit.jsonl"))?;
+        let whole_lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        let agent = format!(r#""userAgent":"{agent}"#);
+        whole_lines.filter(|line| line.contains(&agent)).map(|line| Ok(serde_json::from_str(line)?)).collect()
+    }
+}
+
+fn etcd(node: &Node, dir: &Path) -> Result<Program> {
+    Program::new(node, "etcd").flag("data-dir", dir.join("etcd")).flags(&["unsafe-no-fsync", "log-level=error"]).start()
+}
+
+async fn api_server(node: &Node, dir: &Path, pki: &Pki, admin: &Credential) -> Result<Program> {
+    let serving = pki.issue_for_server().await?;
+    let policy = json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["ResponseStarted", "ResponseComplete"],
+        "rules": [{"level": "Metadata", "userGroups": ["system:nodes"]}],
+    });
+    fs::write(dir.join("audit-policy.json"), policy.to_string())?;
+    Program::new(node, "kube-apiserver")
+        .flags(&[
+            "etcd-servers=http://127.0.0.1:2379",
+            "authorization-mode=Node,RBAC",
+            "enable-admission-plugins=NodeRestriction",
+            // Both need controllers that most tests do without.
+            "disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            "service-account-issuer=https://kubernetes.default.svc",
+            "service-cluster-ip-range=10.96.0.0/24",
+            "kubelet-preferred-address-types=InternalIP",
+            "allow-privileged",
+        ])
+        .flag("advertise-address", ADDRESS)
+        .flag("client-ca-file", pki.authority())
+        .flag("tls-cert-file", &serving.pem)
+        .flag("tls-private-key-file", &serving.pem)
+        .flag("service-account-key-file", &serving.pem)
+        .flag("service-account-signing-key-file", &serving.pem)
+        .flag("kubelet-client-certificate", &admin.pem)
+        .flag("kubelet-client-key", &admin.pem)
+        .flag("audit-policy-file", dir.join("audit-policy.json"))
+        .flag("audit-log-path", dir.join("audit.jsonl"))
+        .start()
+}

@@ -1,0 +1,98 @@
+//! The cluster's certificate authority, and kubeconfigs in the form that kubelet's own has.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::ADDRESS;
+use crate::process::{quote, sh};
+
+const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+
+pub struct Pki {
+    dir: PathBuf,
+}
+
+pub struct Credential {
+    /// The certificate and its key in one file, as kubelet keeps them.
+    pub pem: PathBuf,
+    authority: PathBuf,
+}
+
+impl Pki {
+    pub(super) async fn create(dir: &Path) -> Result<Self> {
+        fs::create_dir_all(dir)?;
+        let pki = Self { dir: dir.into() };
+        pki.run(&format!("openssl req -x509 {NEW_KEY} -subj /CN=cluster -days 30 -keyout ca.key -out ca.crt")).await?;
+        Ok(pki)
+    }
+
+    pub fn authority(&self) -> PathBuf {
+        self.dir.join("ca.crt")
+    }
+
+    /// `subject` is such as `/O=GROUP/CN=USER`.
+    pub async fn issue(&self, subject: &str) -> Result<Credential> {
+        self.sign(subject, 30, "extendedKeyUsage=clientAuth").await
+    }
+
+    pub async fn issue_for_node(&self, name: &str) -> Result<Credential> {
+        self.issue(&node_subject(name)).await
+    }
+
+    /// Its life ended when the second of its making began.
+    pub async fn issue_expired_for_node(&self, name: &str) -> Result<Credential> {
+        self.sign(&node_subject(name), 0, "extendedKeyUsage=clientAuth").await
+    }
+
+    pub(super) async fn issue_for_server(&self) -> Result<Credential> {
+        self.sign("/CN=kube-apiserver", 30, &format!("subjectAltName=IP:{ADDRESS},IP:127.0.0.1")).await
+    }
+
+    async fn sign(&self, subject: &str, days: u32, extension: &str) -> Result<Credential> {
+        let (serial, subject) = (fastrand::u32(1..), quote(subject));
+        self.run(&format!(
+            "openssl req -new {NEW_KEY} -subj {subject} -keyout {serial}.key -out {serial}.csr
+             openssl x509 -req -in {serial}.csr -CA ca.crt -CAkey ca.key -set_serial {serial} -days {days} \
+                 -extfile <(echo {extension}) -out {serial}.pem
+             cat {serial}.key >>{serial}.pem"
+        ))
+        .await?;
+        Ok(Credential { pem: self.dir.join(format!("{serial}.pem")), authority: self.authority() })
+    }
+
+    async fn run(&self, script: &str) -> Result<String> {
+        sh(format!("cd {}; {script}", quote(&self.dir.to_string_lossy()))).await
+    }
+}
+
+fn node_subject(name: &str) -> String {
+    format!("/O=system:nodes/CN=system:node:{name}")
+}
+
+impl Credential {
+    /// `server` is `HOST:PORT`. The file appears whole.
+    pub fn write_kubeconfig(&self, path: &Path, server: &str) -> Result<()> {
+        let cluster = json!({"server": format!("https://{server}"), "certificate-authority": self.authority});
+        let config = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "lab", "cluster": cluster}],
+            "users": [{"name": "lab", "user": {"client-certificate": self.pem, "client-key": self.pem}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+            "current-context": "lab",
+        });
+        let staged = path.with_extension("staged");
+        fs::write(&staged, format!("{config:#}"))?;
+        Ok(fs::rename(staged, path)?)
+    }
+
+    /// Puts `next` where this credential's kubeconfigs look, as kubelet does when it rotates its certificate.
+    pub fn rotate_to(&self, next: &Self) -> Result<()> {
+        let staged = self.pem.with_extension("staged");
+        std::os::unix::fs::symlink(&next.pem, &staged)?;
+        Ok(fs::rename(staged, &self.pem)?)
+    }
+}
