@@ -1,0 +1,154 @@
+//! Host paths, image volumes and devices.
+
+use belay_lab::api::{ContainerConfig, Device, Mount, MountPropagation};
+use belay_lab::prelude::*;
+use belay_lab::request::image_spec;
+
+use crate::rig::{Rig, idle, script};
+
+with_each_runtime!(
+    folders_files_and_links_are_mounted_parents_first,
+    read_only_stops_at_a_submount_unless_it_is_recursive,
+    mounts_propagate_only_in_the_directions_asked_for,
+    an_image_volume_is_read_only_and_outlives_its_image,
+    an_images_declared_volume_is_writable_under_a_read_only_root,
+    a_device_can_be_used_only_as_permitted,
+    a_busy_mount_is_neither_leaked_nor_deleted_through,
+);
+
+fn last_mount(config: ContainerConfig, change: impl FnOnce(&mut Mount)) -> ContainerConfig {
+    config.with(|config| change(config.mounts.last_mut().expect("a mount")))
+}
+
+async fn folders_files_and_links_are_mounted_parents_first(rig: &mut Rig<'_>) -> Result<()> {
+    let dir =
+        rig.volume("mkdir outer 'in, ner:'; echo inner > 'in, ner:/a'; echo file > file; ln -s file link").await?;
+    let config = script("cat /data/sub/a /etc/resolv.conf /var/run/linked; echo back > /data/written; touch /fresh/x")
+        .mount(dir.join("in, ner:"), "/data/sub")
+        .mount(dir.join("outer"), "/data/")
+        .mount(dir.join("file"), "/etc/resolv.conf")
+        .mount(dir.join("link"), "/var/run/linked")
+        .mount(dir.join("absent"), "/fresh");
+    assert_eq!(rig.pod().await?.output(&config).await?, "inner\nfile\nfile");
+    assert_eq!(std::fs::read_to_string(dir.join("outer/written"))?, "back\n");
+    assert!(dir.join("absent/x").exists());
+    Ok(())
+}
+
+async fn read_only_stops_at_a_submount_unless_it_is_recursive(rig: &mut Rig<'_>) -> Result<()> {
+    let (dir, pod) = (rig.volume("mkdir sub; mount -t tmpfs none sub").await?, rig.pod().await?);
+    let probe = script("for dir in /data /data/sub; do touch $dir/x 2>/dev/null && echo rw || echo ro; done")
+        .mount(&dir, "/data");
+    let read_only = last_mount(probe.clone(), |mount| mount.readonly = true);
+    let recursive = last_mount(read_only.clone(), |mount| mount.recursive_read_only = true);
+    for (config, expected) in [(&probe, "rw\nrw"), (&read_only, "ro\nrw"), (&recursive, "ro\nro")] {
+        assert_eq!(pod.output(config).await?, expected);
+    }
+    pod.create(&last_mount(recursive.clone(), |mount| mount.readonly = false))
+        .await
+        .refused(Code::InvalidArgument, &["recursive"])?;
+    let propagating =
+        last_mount(recursive, |mount| mount.set_propagation(MountPropagation::PropagationHostToContainer));
+    pod.create(&propagating).await.refused(Code::InvalidArgument, &["recursive"]).map(drop)
+}
+
+async fn mounts_propagate_only_in_the_directions_asked_for(rig: &mut Rig<'_>) -> Result<()> {
+    use MountPropagation::*;
+    let dir = rig.volume("mkdir down up private; mount -t tmpfs none private; mount --make-private private").await?;
+    let pod = rig.pod_of(pod("web").host_network().with(|pod| pod.security().privileged = true)).await?;
+    let config = |path: &std::path::Path, propagation| {
+        let privileged = idle("app").with(|config| config.security().privileged = true);
+        last_mount(privileged.mount(path, "/data"), |mount| mount.set_propagation(propagation))
+    };
+    let cases = [
+        (PropagationPrivate, false, false),
+        (PropagationHostToContainer, true, false),
+        (PropagationBidirectional, true, true),
+    ];
+    for (propagation, comes_down, goes_up) in cases {
+        let id = pod.launch(&config(&dir, propagation)).await?;
+        sh(format!("cd {}; mount -t tmpfs none down; touch down/x", dir.display())).await?;
+        let seen = rig.shell_in(&id, "mount -t tmpfs none /data/up; touch /data/up/x; ls /data/down").await?;
+        assert_eq!((seen == "x", dir.join("up/x").exists()), (comes_down, goes_up), "{propagation:?}");
+        rig.remove_container(&id).await?;
+        sh(format!("cd {}; umount down; {}", dir.display(), if goes_up { "umount up" } else { "" })).await?;
+    }
+    pod.attempt(&config(&dir.join("private"), PropagationBidirectional)).await.failed(&["shared"]).map(drop)
+}
+
+async fn an_image_volume_is_read_only_and_outlives_its_image(rig: &mut Rig<'_>) -> Result<()> {
+    let lower = Layer::default().file("models/a", "a\n").with(Entry::symlink("out", "/etc"));
+    let one = rig.install("one", &Image::of([lower.clone()])).await?;
+    let data = Image::of([lower, Layer::default().file("models/b", "b\n")]);
+    let (two, pod) = (rig.install("two", &data).await?, rig.pod().await?);
+    let with_volume = |config: ContainerConfig, image: &str, sub_path: &str| {
+        last_mount(config.mount("", "/data"), |mount| {
+            (mount.image, mount.image_sub_path, mount.readonly) = (Some(image_spec(image)), sub_path.into(), true);
+        })
+    };
+    assert_eq!(pod.output(&with_volume(script("cat /data/models/*"), &one, "")).await?, "a");
+    assert_eq!(
+        pod.output(&with_volume(script("cat /data/*; ! touch /data/x 2>/dev/null"), &two, "models")).await?,
+        "a\nb"
+    );
+    for (image, sub_path) in [("lab.test/absent", ""), (&two, "absent"), (&two, "../.."), (&two, "out")] {
+        let refusal = pod.create(&with_volume(idle("app"), image, sub_path)).await.failed(&[sub_path])?;
+        assert!(refusal.message().starts_with("ImageVolumeMountFailed"), "{refusal}");
+    }
+
+    let id = pod.launch(&with_volume(idle("app"), &two, "")).await?;
+    rig.remove_image(&two).await?;
+    rig.belay.crash().await?;
+    rig.remove_image(&one).await?;
+    assert_eq!(rig.shell_in(&id, "cat /data/models/*").await?, "a\nb");
+    for image in [one, two] {
+        rig.pull(&image).await?;
+    }
+    Ok(())
+}
+
+async fn an_images_declared_volume_is_writable_under_a_read_only_root(rig: &mut Rig<'_>) -> Result<()> {
+    let seeded = Layer::of([Entry::dir("db").owner(33, 33).mode(0o700), Entry::file("db/seed", "seed\n")]);
+    let image = Image::busybox()?.layer(seeded).set("Volumes", json!({"/db": {}})).set("User", "www");
+    let config = container("app", &rig.install("app", &image).await?).shell("touch /db/new && cat /db/seed");
+    assert_eq!(rig.pod().await?.output(&config.with(|config| config.security().readonly_rootfs = true)).await?, "seed");
+    Ok(())
+}
+
+async fn a_device_can_be_used_only_as_permitted(rig: &mut Rig<'_>) -> Result<()> {
+    let dir = rig.volume("truncate -s 1M disk; mkfs.ext4 -q disk; mkdir mounted; mount -o loop disk mounted").await?;
+    let (disk, pod) = (sh(format!("findmnt -no SOURCE {}/mounted", dir.display())).await?, rig.pod().await?);
+    let probe = "for way in '<' '>>'; do sh -c \": $way /dev/disk\" 2>&1 | grep -q 'not permitted' && echo no || echo yes; done; test -b /dev/disk";
+    for (permissions, expected) in [("rw", "yes\nyes"), ("r", "yes\nno")] {
+        let device =
+            Device { host_path: disk.clone(), container_path: "/dev/disk".into(), permissions: permissions.into() };
+        assert_eq!(pod.output(&script(probe).with(|config| config.devices.push(device))).await?, expected);
+    }
+    let smuggled = script(probe).mount(&disk, "/dev/disk");
+    assert_eq!(pod.output(&smuggled).await?, "no\nno", "a mount alone grants no device");
+    Ok(())
+}
+
+async fn a_busy_mount_is_neither_leaked_nor_deleted_through(rig: &mut Rig<'_>) -> Result<()> {
+    let dir = rig.volume("echo alive > canary").await?;
+    let busy = rig.pod().await?;
+    let before = belay_lab::census::mount_points()?;
+    let id = busy.launch(&idle("app").mount(&dir, "/data")).await?;
+    let root = belay_lab::inspect::root_of(&id)?;
+    let is_new = |mount: &std::path::PathBuf| !before.contains(mount) || mount.ends_with("shm");
+    let mounts = belay_lab::census::mount_points()?.into_iter().filter(is_new);
+    let held: Vec<_> =
+        mounts.chain([root.join("bin"), root.join("data")]).map(std::fs::File::open).collect::<Result<_, _>>()?;
+    rig.remove(&busy.id).await?;
+    drop(held);
+
+    let churn = (0..crate::rig::rounds(8, 50)).map(async |index| {
+        let pod = rig.pod_of(pod(&format!("churn-{index}")).host_network()).await?;
+        let id = pod.launch(&idle("app").mount(&dir, "/data")).await?;
+        assert_eq!(rig.shell_in(&id, "cat /data/canary").await?, "alive");
+        rig.remove(&pod.id).await.context("removing")
+    });
+    futures_util::future::try_join_all(churn).await?;
+    assert_eq!(std::fs::read_to_string(dir.join("canary"))?, "alive\n");
+    Ok(())
+}

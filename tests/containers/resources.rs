@@ -1,0 +1,127 @@
+//! Limits, changes to them, and the OOM killer.
+
+use belay_lab::api::{HugepageLimit, LinuxContainerResources, UpdateContainerResourcesRequest};
+use belay_lab::cgroup;
+use belay_lab::prelude::*;
+
+use crate::rig::{Rig, idle, script};
+
+with_each_runtime!(
+    limits_are_set_and_a_partial_resize_keeps_the_rest,
+    a_resize_that_fails_changes_nothing,
+    only_a_container_that_the_oom_killer_ended_is_oom_killed,
+    huge_page_and_unified_limits_are_applied_where_the_node_has_them,
+);
+
+const MIB: i64 = 1 << 20;
+
+/// The first of these files that the container's cgroup has, in any hierarchy.
+fn setting(id: &str, files: &[&str]) -> Option<String> {
+    let is_containers =
+        |dir: &std::path::PathBuf| dir.to_string_lossy().contains("/lab") && dir.to_string_lossy().contains(id);
+    let dirs: Vec<_> = cgroup::all().into_iter().filter(is_containers).rev().collect();
+    let read = |file| dirs.iter().find_map(|dir| std::fs::read_to_string(dir.join(file)).ok());
+    files.iter().find_map(read).map(|text| text.trim().to_owned())
+}
+
+fn number(id: &str, files: &[&str]) -> Option<i64> {
+    setting(id, files)?.split(' ').next()?.parse().ok()
+}
+
+/// Memory, CPU quota and cpuset.
+fn limits(id: &str) -> (Option<i64>, Option<i64>, Option<String>) {
+    let memory = number(id, &["memory.limit_in_bytes", "memory.max"]);
+    (memory, number(id, &["cpu.cfs_quota_us", "cpu.max"]), setting(id, &["cpuset.cpus"]))
+}
+
+fn memory(mib: i64) -> LinuxContainerResources {
+    LinuxContainerResources {
+        memory_limit_in_bytes: mib * MIB,
+        memory_swap_limit_in_bytes: mib * MIB,
+        ..Default::default()
+    }
+}
+
+pub async fn resize(cri: &Cri, id: &str, to: LinuxContainerResources) -> Result<(), tonic::Status> {
+    let request = UpdateContainerResourcesRequest { container_id: id.into(), linux: Some(to), ..Default::default() };
+    cri.runtime().update_container_resources(request).await.map(drop)
+}
+
+async fn reported(cri: &Cri, id: &str) -> Result<LinuxContainerResources> {
+    cri.container_status(id).await?.resources.and_then(|resources| resources.linux).context("resources")
+}
+
+async fn limits_are_set_and_a_partial_resize_keeps_the_rest(rig: &mut Rig<'_>) -> Result<()> {
+    let pod = rig.pod().await?;
+    let asked = LinuxContainerResources {
+        cpu_quota: 50_000,
+        cpu_period: 100_000,
+        cpu_shares: 262_144,
+        oom_score_adj: 900,
+        memory_swap_limit_in_bytes: 96 * MIB,
+        ..memory(64)
+    };
+    let id = pod.create(&idle("app").with(|config| *config.resources() = asked.clone())).await?;
+    resize(rig, &id, LinuxContainerResources { cpu_quota: 60_000, ..Default::default() }).await?;
+    rig.start_container(&id).await?;
+    assert_eq!((limits(&id).0, limits(&id).1), (Some(64 * MIB), Some(60_000)));
+    assert!(matches!(number(&id, &["cpu.shares", "cpu.weight"]), Some(262_144 | 10_000)));
+    let swap = number(&id, &["memory.memsw.limit_in_bytes"]).map(|both| both - 64 * MIB);
+    assert!(swap.or(number(&id, &["memory.swap.max"])).is_none_or(|swap| swap == 32 * MIB));
+    assert_eq!(rig.shell_in(&id, "cat /proc/1/oom_score_adj /proc/self/oom_score_adj").await?, "900\n900");
+
+    let cpu = sh("grep Cpus_allowed_list /proc/self/status | grep -oE '[0-9]+$'").await?;
+    resize(rig, &id, LinuxContainerResources { cpuset_cpus: cpu.clone(), ..Default::default() }).await?;
+    for mib in [256, 48] {
+        resize(rig, &id, memory(mib)).await?;
+        assert_eq!(limits(&id), (Some(mib * MIB), Some(60_000), Some(cpu.clone())));
+    }
+    rig.belay.crash().await?;
+    let (memory_limit_in_bytes, memory_swap_limit_in_bytes) = (48 * MIB, 48 * MIB);
+    let expected = LinuxContainerResources {
+        memory_limit_in_bytes,
+        memory_swap_limit_in_bytes,
+        cpu_quota: 60_000,
+        cpuset_cpus: cpu,
+        ..asked
+    };
+    assert_eq!(reported(rig, &id).await?, expected);
+    Ok(())
+}
+
+async fn a_resize_that_fails_changes_nothing(rig: &mut Rig<'_>) -> Result<()> {
+    let id = rig.pod().await?.launch(&idle("app").with(|config| *config.resources() = memory(64))).await?;
+    let before = (limits(&id), reported(rig, &id).await?);
+    resize(rig, &id, LinuxContainerResources { cpuset_cpus: "9999".into(), ..memory(128) }).await.failed(&[])?;
+    assert_eq!((limits(&id), reported(rig, &id).await?), before);
+    resize(rig, "f00d", memory(64)).await.refused(Code::NotFound, &["f00d"]).map(drop)
+}
+
+async fn only_a_container_that_the_oom_killer_ended_is_oom_killed(rig: &mut Rig<'_>) -> Result<()> {
+    let pod = rig.pod().await?;
+    let limited = |name, text| idle(name).shell(text).with(|config| *config.resources() = memory(32));
+    let status = pod.finish(&limited("greedy", "exec dd if=/dev/zero of=/dev/null bs=200M count=1")).await?;
+    assert_eq!((status.exit_code, &*status.reason), (137, "OOMKilled"));
+    rig.belay.crash().await?;
+    assert_eq!(rig.container_status(&status.id).await?, status);
+    assert_eq!(pod.finish(&limited("modest", "exit 137")).await?.reason, "Error");
+    Ok(())
+}
+
+async fn huge_page_and_unified_limits_are_applied_where_the_node_has_them(rig: &mut Rig<'_>) -> Result<()> {
+    let pod = rig.pod().await?;
+    // kubelet sends a limit for each page size, whether or not the node has the controller.
+    let huge = HugepageLimit { page_size: "2MB".into(), limit: 4 << 20 };
+    let id = pod.launch(&idle("huge").with(|config| config.resources().hugepage_limits.push(huge))).await?;
+    if let Some(limit) = setting(&id, &["hugetlb.2MB.limit_in_bytes", "hugetlb.2MB.max"]) {
+        assert_eq!(limit, (4 << 20).to_string());
+    }
+    let unified = script("cat /sys/fs/cgroup/memory.oom.group");
+    let unified = unified.with(|config| drop(config.resources().unified.insert("memory.oom.group".into(), "1".into())));
+    if std::fs::exists("/sys/fs/cgroup/cgroup.controllers")? {
+        assert_eq!(pod.output(&unified).await?, "1");
+    } else {
+        pod.attempt(&unified).await.failed(&["unified"])?;
+    }
+    Ok(())
+}
