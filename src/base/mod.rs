@@ -3,4 +3,13 @@
 pub mod api;
 pub mod error;
 pub mod failpoint;
+pub mod id;
+pub mod task;
 pub mod text;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A panic ends a release build, so poisoning tells nothing.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -188,3 +188,45 @@ fn visit_files(
     }
     Ok(folders)
 }
+
+/// A user and a group.
+pub type Owner = (u32, u32);
+
+/// Makes a folder with exactly this mode, whatever the umask.
+pub fn make_dir_for(path: &Path, mode: u32, owner: Option<Owner>) -> Result<()> {
+    make_dir(path, mode)?;
+    grant(path, mode, owner)
+}
+
+/// Writes a file with exactly this mode, whatever the umask.
+pub fn write_for(path: &Path, contents: impl AsRef<[u8]>, mode: u32, owner: Option<Owner>) -> Result<()> {
+    std::fs::write(path, contents).with_context(|| format!("writing {}", path.display()))?;
+    grant(path, mode, owner)
+}
+
+fn grant(path: &Path, mode: u32, owner: Option<Owner>) -> Result<()> {
+    owner
+        .map_or(Ok(()), |(user, group)| std::os::unix::fs::chown(path, Some(user), Some(group)))
+        .and_then(|()| std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode)))
+        .with_context(|| format!("setting the permissions of {}", path.display()))
+}
+
+/// Resolves `path` as if `root` were `/`: neither `..` nor a symlink leads out. The result only names the file, so a
+/// device or a FIFO is not opened.
+pub fn resolve_in(root: &Path, path: &Path) -> io::Result<OwnedFd> {
+    let (root, flags) = (open_dir(root)?, OFlags::PATH | OFlags::CLOEXEC);
+    let mut tries = 0..100;
+    loop {
+        match rustix::fs::openat2(
+            &root,
+            path,
+            flags,
+            Mode::empty(),
+            ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS,
+        ) {
+            // A mount or a rename anywhere on the host makes the kernel unsure about a `..`.
+            Err(Errno::AGAIN) if tries.next().is_some() => {}
+            resolved => return Ok(resolved?),
+        }
+    }
+}

@@ -1,9 +1,18 @@
 //! Namespaces, cgroups, mounts, files and processes. The only module that may contain `unsafe`.
 
+pub mod call;
+pub mod cgroup;
+pub mod channel;
 pub mod flush;
 pub mod fs;
+pub mod layout;
+pub mod mount;
+pub mod namespace;
+pub mod process;
+pub mod record;
+pub mod sys;
 
-use crate::base::error::Result;
+use crate::base::error::{Context, Result};
 
 /// Runs blocking work off the async threads, inside the caller's tracing span. It runs to its end even if the
 /// returned future is dropped.
@@ -15,4 +24,32 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
 /// Unix nanoseconds, as CRI counts time.
 pub fn now() -> i64 {
     std::time::UNIX_EPOCH.elapsed().map_or(1, |elapsed| elapsed.as_nanos() as i64)
+}
+
+/// Differs after every reboot.
+pub fn boot_id() -> Result<String> {
+    const FILE: &str = "/proc/sys/kernel/random/boot_id";
+    Ok(std::fs::read_to_string(FILE).context(FILE)?.trim().to_owned())
+}
+
+pub fn hostname() -> Result<String> {
+    Ok(nix::unistd::gethostname().context("reading the host name")?.to_string_lossy().into_owned())
+}
+
+/// The running kernel's major and minor version.
+pub fn kernel_version() -> (u32, u32) {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
+/// A terminal that has just closed cannot be resized, and need not be.
+pub fn resize_terminal(terminal: impl std::os::fd::AsFd, width: u16, height: u16) {
+    let size = rustix::termios::Winsize { ws_col: width, ws_row: height, ws_xpixel: 0, ws_ypixel: 0 };
+    let _ = rustix::termios::tcsetwinsize(terminal, size);
+}
+
+/// Opening `/dev/stdout` checks the pipe's permissions, and a container's user may be anyone.
+pub fn share_pipe(pipe: impl std::os::fd::AsFd) -> std::io::Result<()> {
+    Ok(rustix::fs::fchmod(pipe, rustix::fs::Mode::from_raw_mode(0o666))?)
 }

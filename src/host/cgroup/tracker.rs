@@ -1,0 +1,87 @@
+//! Cgroups that limit nothing and only keep track of belay's children, so that none can escape: not by `setsid`, a
+//! double fork or the daemon's death.
+//!
+//! They are under `/belay`, outside both the pod's cgroup and the daemon's. So no plugin keeps a deleted pod's cgroup
+//! alive, and stopping the daemon's unit touches no monitor.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use super::Cgroups;
+use super::members::{kill_members, members, remove, write};
+use crate::base::error::{Context, Result};
+use crate::host::{blocking, fs};
+
+pub const TRACKERS: &str = "belay";
+
+/// Exists from the first spawn until `kill` or `dismiss`.
+#[derive(Clone, Debug)]
+pub struct Tracker {
+    dir: PathBuf,
+    is_v2: bool,
+    /// Where a child steps out of the daemon's unit if systemd keeps track by a v1 hierarchy.
+    outside_unit: Option<PathBuf>,
+}
+
+pub(in crate::host) struct Entrance {
+    pub v2: Option<OwnedFd>,
+    pub v1_tasks: Vec<OwnedFd>,
+}
+
+impl Cgroups {
+    /// Makes the cgroups that stay for good.
+    pub fn prepare(&self) -> Result<()> {
+        [self.trackers_dir()].into_iter().chain(self.outside_unit()).try_for_each(|dir| fs::make_dir(&dir, 0o755))
+    }
+
+    pub fn tracker(&self, name: &str) -> Tracker {
+        Tracker { dir: self.trackers_dir().join(name), is_v2: self.v2().is_some(), outside_unit: self.outside_unit() }
+    }
+
+    pub fn trackers_dir(&self) -> PathBuf {
+        self.v2().unwrap_or(self.primary()).join(TRACKERS)
+    }
+
+    fn outside_unit(&self) -> Option<PathBuf> {
+        self.v1("name=systemd").map(|mount| mount.join(TRACKERS))
+    }
+}
+
+impl Tracker {
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub(in crate::host) fn entrance(&self) -> Result<Entrance> {
+        let open = |dir: &PathBuf, is_v2| -> Result<OwnedFd> {
+            fs::make_dir(dir, 0o755)?;
+            let file = if is_v2 { File::open(dir) } else { File::options().write(true).open(dir.join("tasks")) };
+            Ok(file.context(dir.display())?.into())
+        };
+        let v1 = self.outside_unit.iter().chain((!self.is_v2).then_some(&self.dir));
+        Ok(Entrance {
+            v2: self.is_v2.then(|| open(&self.dir, true)).transpose()?,
+            v1_tasks: v1.map(|dir| open(dir, false)).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Kills all that it tracks, waits for that, and removes it.
+    pub async fn kill(&self) -> Result<()> {
+        let dir = self.dir.clone();
+        blocking(move || remove(&dir, || kill_members(&dir))).await
+    }
+
+    /// Removes it without harm to what a program left running on purpose, which moves up to `/belay`.
+    pub async fn dismiss(&self) -> Result<()> {
+        let dir = self.dir.clone();
+        let move_up = |dir: &Path| {
+            for pid in members(dir)? {
+                // A process that has just ended cannot be moved, and need not be.
+                let _ = write(&dir.join(".."), "cgroup.procs", &pid.to_string());
+            }
+            Ok(())
+        };
+        blocking(move || remove(&dir, || move_up(&dir))).await
+    }
+}

@@ -1,0 +1,127 @@
+//! Namespaces that no process lives in: a bind mount, the *pin*, keeps each alive.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::CloneFlags;
+use nix::sys::statfs::{NSFS_MAGIC, statfs};
+use serde::{Deserialize, Serialize};
+
+use super::sys;
+use crate::base::error::{Context, Error, Kind, Result};
+use crate::error;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Namespace {
+    Net,
+    Ipc,
+    Uts,
+    User,
+    Pid,
+}
+
+impl Namespace {
+    /// As under `/proc/PID/ns`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Net => "net",
+            Self::Ipc => "ipc",
+            Self::Uts => "uts",
+            Self::User => "user",
+            Self::Pid => "pid",
+        }
+    }
+
+    pub fn flag(self) -> CloneFlags {
+        match self {
+            Self::Net => CloneFlags::CLONE_NEWNET,
+            Self::Ipc => CloneFlags::CLONE_NEWIPC,
+            Self::Uts => CloneFlags::CLONE_NEWUTS,
+            Self::User => CloneFlags::CLONE_NEWUSER,
+            Self::Pid => CloneFlags::CLONE_NEWPID,
+        }
+    }
+
+    pub fn pin_in(self, dir: &Path) -> PathBuf {
+        dir.join(self.name())
+    }
+
+    /// Pins this namespace of `process`, which is a pid or `thread-self`.
+    pub fn pin(self, process: impl std::fmt::Display, dir: &Path) -> Result<()> {
+        let (source, pin) = (format!("/proc/{process}/ns/{}", self.name()), self.pin_in(dir));
+        let bind = |_| Ok(mount(Some(source.as_str()), &pin, None::<&str>, MsFlags::MS_BIND, None::<&str>)?);
+        File::create(&pin).and_then(bind).with_context(|| format!("pinning a namespace at {}", pin.display()))
+    }
+
+    /// False for a pin that is missing, or is only a plain file.
+    pub fn is_pinned_in(self, dir: &Path) -> bool {
+        statfs(&self.pin_in(dir)).is_ok_and(|filesystem| filesystem.filesystem_type() == NSFS_MAGIC)
+    }
+
+    /// Runs `work` inside the pinned namespace. Sockets that it opens stay there.
+    pub fn visit<T: Send>(self, dir: &Path, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let pin = self.pin_in(dir);
+        on_spare_thread(|| {
+            let enter = |namespace| Ok(nix::sched::setns(namespace, self.flag())?);
+            File::open(&pin).and_then(enter).with_context(|| format!("entering {}", pin.display()))?;
+            work()
+        })
+    }
+}
+
+/// The thread ends with the work, so no later work can find itself in a pod's namespace.
+fn on_spare_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work).context("starting a thread")?;
+        thread.join().unwrap_or_else(|_| Err(error!(Other, "a thread panicked")))
+    })
+}
+
+/// New namespaces, and what to set in them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Setup {
+    pub namespaces: Vec<Namespace>,
+    pub hostname: Option<String>,
+    /// Paths below `/proc/sys`, and their values.
+    pub sysctls: Vec<(String, String)>,
+}
+
+impl Setup {
+    /// Not for a user namespace, which a process with threads cannot make.
+    pub fn make_and_pin(&self, dir: &Path) -> Result<()> {
+        on_spare_thread(|| {
+            self.unshare()?;
+            self.pin("thread-self", dir)?;
+            self.apply()
+        })
+    }
+
+    pub fn unshare(&self) -> Result<()> {
+        nix::sched::unshare(self.namespaces.iter().map(|namespace| namespace.flag()).collect()).context("unshare")
+    }
+
+    pub fn pin(&self, process: impl std::fmt::Display, dir: &Path) -> Result<()> {
+        self.namespaces.iter().try_for_each(|namespace| namespace.pin(&process, dir))
+    }
+
+    /// To be called from inside.
+    pub fn apply(&self) -> Result<()> {
+        if self.namespaces.contains(&Namespace::Net) {
+            sys::raise_loopback().context("raising lo")?;
+        }
+        if let Some(hostname) = &self.hostname {
+            nix::unistd::sethostname(hostname).context("setting the hostname")?;
+        }
+        for (path, value) in &self.sysctls {
+            let file = File::options().write(true).open(Path::new("/proc/sys").join(path));
+            file.and_then(|mut file| file.write_all(value.as_bytes())).map_err(|error| {
+                let is_refused = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput);
+                let error = Error::from(error).with_kind(if is_refused { Kind::Invalid } else { Kind::Other });
+                error.within(format!("setting sysctl {} to {value:?}", path.replace('/', ".")))
+            })?;
+        }
+        Ok(())
+    }
+}

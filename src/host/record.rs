@@ -1,0 +1,178 @@
+//! The file format of sandbox and container records: JSON, one value to a line.
+//!
+//! 1. The *progress*, padded to a fixed width. It is overwritten in place, which needs no free disk space and, being
+//!    within one sector, is atomic.
+//! 2. The *intent*, with the format version. It is on disk before the first effect, and never changes.
+//! 3. Any number of *notes*, appended. A torn one is ignored.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::fs;
+use crate::base::error::{Context, Kind, Result};
+use crate::base::id::Id;
+use crate::ensure;
+
+const FORMAT: u32 = 1;
+const PROGRESS_WIDTH: usize = 256;
+const SUFFIX: &str = "jsonl";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RecordFile(PathBuf);
+
+#[derive(Debug, PartialEq)]
+pub struct Contents<P, I, N> {
+    pub progress: P,
+    pub intent: I,
+    pub notes: Vec<N>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<I> {
+    format: u32,
+    intent: I,
+}
+
+impl RecordFile {
+    pub fn new(dir: &Path, id: &Id) -> Self {
+        Self(dir.join(id).with_extension(SUFFIX))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    fn staged(&self) -> PathBuf {
+        self.0.with_extension("tmp")
+    }
+
+    pub fn create(&self, progress: &impl Serialize, intent: &impl Serialize) -> Result<()> {
+        let create = || {
+            let mut text = progress_line(progress)?;
+            serde_json::to_writer(&mut text, &Versioned { format: FORMAT, intent })?;
+            text.push(b'\n');
+            let mut file = File::options().write(true).create_new(true).mode(0o600).open(self.staged())?;
+            file.write_all(&text)?;
+            // Renaming first lets one journal commit cover both. No effect follows until both are synced.
+            std::fs::rename(self.staged(), &self.0)?;
+            file.sync_all()?;
+            self.0.parent().map_or(Ok(()), fs::sync_dir)
+        };
+        create().with_context(|| self.writing())
+    }
+
+    /// Survives the death of the writer. Sync the returned file if it must survive a power cut too.
+    pub fn set_progress(&self, progress: &impl Serialize) -> Result<File> {
+        let line = progress_line(progress)?;
+        let overwrite = |file: File| file.write_all_at(&line, 0).map(|()| file);
+        File::options().write(true).open(&self.0).and_then(overwrite).with_context(|| self.writing())
+    }
+
+    pub fn append(&self, note: &impl Serialize) -> Result<()> {
+        // The leading newline ends whatever a full disk cut short.
+        let line = format!("\n{}\n", serde_json::to_string(note)?);
+        let file = File::options().append(true).open(&self.0);
+        file.and_then(|mut file| file.write_all(line.as_bytes())).with_context(|| self.writing())
+    }
+
+    fn writing(&self) -> String {
+        format!("writing {}", self.0.display())
+    }
+
+    /// An error of kind `Invalid` means damage.
+    pub fn progress<P: DeserializeOwned>(&self) -> Result<P> {
+        let mut line = [0; PROGRESS_WIDTH];
+        let length = File::open(&self.0).and_then(|file| file.read_at(&mut line, 0)).context(self.0.display())?;
+        from_line(&line[..length]).context(self.0.display())
+    }
+
+    /// An error of kind `Invalid` means damage; `Unsupported` means that a later release wrote the record.
+    pub fn load<P: DeserializeOwned, I: DeserializeOwned, N: DeserializeOwned>(&self) -> Result<Contents<P, I, N>> {
+        parse(&std::fs::read(&self.0).context(self.0.display())?).context(self.0.display())
+    }
+
+    /// Keeps a damaged record for a person to look at. A link takes no space, and the original still stands for
+    /// whatever it had acquired.
+    pub fn set_aside(&self, damaged_dir: &Path) -> Result<PathBuf> {
+        let copy = damaged_dir.join(self.0.file_name().unwrap_or_default());
+        fs::make_dir(damaged_dir, 0o700)?;
+        if !copy.exists() {
+            std::fs::hard_link(&self.0, &copy).context(copy.display())?;
+        }
+        Ok(copy)
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        fs::remove_file(&self.staged()).and_then(|()| fs::remove_file(&self.0))
+    }
+}
+
+/// The ids that have a record in `dir`. Records that were never published are removed: nothing followed them.
+pub fn ids_in(dir: &Path) -> Result<Vec<Id>> {
+    let mut ids = Vec::new();
+    for name in fs::names_in(dir)? {
+        match name.split_once('.').and_then(|(stem, suffix)| Some((Id::parse(stem)?, suffix))) {
+            Some((id, SUFFIX)) => ids.push(id),
+            Some((_, "tmp")) => drop(fs::remove_file(&dir.join(&name))),
+            _ => {}
+        }
+    }
+    Ok(ids)
+}
+
+pub fn parse<P: DeserializeOwned, I: DeserializeOwned, N: DeserializeOwned>(text: &[u8]) -> Result<Contents<P, I, N>> {
+    let mut lines = text.split(|&byte| byte == b'\n');
+    let (progress, intent) = (lines.next().unwrap_or_default(), lines.next().unwrap_or_default());
+    let Versioned { format, intent: serde::de::IgnoredAny } = from_line(intent)?;
+    ensure!(format <= FORMAT, Unsupported, "format {format} needs a later release of belay");
+    Ok(Contents {
+        progress: from_line(progress)?,
+        intent: from_line::<Versioned<I>>(intent)?.intent,
+        notes: lines.filter_map(|line| from_line(line).ok()).collect(),
+    })
+}
+
+fn from_line<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
+    serde_json::from_slice(line).context("damaged").map_err(|error| error.with_kind(Kind::Invalid))
+}
+
+fn progress_line(progress: &impl Serialize) -> Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(progress)?;
+    ensure!(line.len() < PROGRESS_WIDTH, Other, "a record's progress outgrew its line");
+    line.resize(PROGRESS_WIDTH - 1, b' ');
+    line.push(b'\n');
+    Ok(line)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn progress_and_notes_change_around_a_fixed_intent() {
+        let (dir, id) = (tempfile::tempdir().unwrap(), Id::random().unwrap());
+        let file = RecordFile::new(dir.path(), &id);
+        file.create(&"a long first progress", &"line\nbreak").unwrap();
+        file.append(&[1]).unwrap();
+        File::options().append(true).open(file.path()).unwrap().write_all(b"\n[2").unwrap();
+        file.append(&[3]).unwrap();
+        file.set_progress(&"short").unwrap();
+        let expected =
+            Contents { progress: "short".to_owned(), intent: "line\nbreak".to_owned(), notes: vec![[1], [3]] };
+        assert_eq!(file.load().unwrap(), expected);
+        assert_eq!(ids_in(dir.path()).unwrap(), [id]);
+    }
+
+    #[test]
+    fn a_later_format_is_not_mistaken_for_damage() {
+        let kind = |text: &str| parse::<u8, u8, u8>(text.as_bytes()).unwrap_err().kind;
+        assert_eq!(kind("{}\n{\"format\":2,\"intent\":[]}"), Kind::Unsupported);
+        assert_eq!(kind("1\n{\"format\":1,\"int"), Kind::Invalid);
+        assert_eq!(kind(""), Kind::Invalid);
+    }
+}
