@@ -2,13 +2,23 @@
 //!
 //! Imports point down this list.
 
+pub mod cli;
+
+pub mod cri;
+
 pub mod kube;
 
 pub mod stream;
 
+pub mod pod;
+
 pub mod container;
 
 pub mod image;
+
+pub mod network;
+
+pub mod monitor;
 
 pub mod host;
 

@@ -1,0 +1,68 @@
+//! One daemon to a root, a state folder and a socket.
+
+use std::fs::File;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{FlockOperation, Mode, fcntl_lock};
+use rustix::io::Errno;
+
+use crate::base::error::{Context, Result};
+use crate::ensure;
+use crate::host::fs;
+use crate::host::process::Process;
+
+/// A daemon that was killed a moment ago holds its locks until it has finished dying.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Locks `file` on behalf of `what`. A POSIX lock belongs to the process, so unlike `flock` no child can inherit it.
+pub fn lock(file: &Path, what: &Path) -> Result<File> {
+    fs::make_dir(file.parent().unwrap_or(file), 0o711)?;
+    let lock =
+        File::options().write(true).create(true).truncate(false).mode(0o600).open(file).context(file.display())?;
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::AGAIN | Errno::ACCESS) => {
+                ensure!(Instant::now() < deadline, AlreadyExists, "another belay is already using {}", what.display());
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            locked => return locked.map(|()| lock).context(file.display()),
+        }
+    }
+}
+
+/// Removes a stale socket, and refuses one that another program serves.
+pub fn clear_socket(socket: &Path) -> Result<()> {
+    let Some(found) = fs::if_exists(socket.symlink_metadata()).context(socket.display())? else { return Ok(()) };
+    ensure!(found.file_type().is_socket(), AlreadyExists, "{} exists and is not a socket", socket.display());
+    // A dead daemon's half-born child may still hold the socket open, so what counts is whether its maker lives.
+    if let Ok(connection) = UnixStream::connect(socket) {
+        let server = nix::sys::socket::getsockopt(&connection, nix::sys::socket::sockopt::PeerCredentials)?.pid();
+        // Pid 0 is a process of another PID namespace.
+        let is_dead = server != 0 && Process::open(server)?.is_none_or(|server| server.ends_within(PATIENCE));
+        ensure!(is_dead, AlreadyExists, "another program is already serving {}", socket.display());
+    }
+    fs::remove_file(socket)
+}
+
+/// At no instant can anyone but root connect.
+pub fn listen(path: &Path) -> Result<UnixListener> {
+    use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+    let listen = || {
+        let socket = rustix::net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+            None,
+        )?;
+        // The file takes its mode from the socket.
+        rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+        rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+        rustix::net::listen(&socket, 1024).map(|()| socket.into())
+    };
+    listen().with_context(|| format!("listening on {}", path.display()))
+}

@@ -1,0 +1,105 @@
+//! `belay serve`: start-up, recovery, serving and shutdown.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::info;
+
+use super::config::Config;
+use super::{instance, logging};
+use crate::base::error::{Context, Result};
+use crate::base::failpoint;
+use crate::container::Node;
+use crate::container::runtime::OciRuntime;
+use crate::host::cgroup::Cgroups;
+use crate::host::layout::Layout;
+use crate::host::{self, blocking, fs};
+use crate::network::Cni;
+use crate::pod::Pods;
+use crate::{cri, ensure, image, kube, monitor};
+
+/// For teardowns under way at shutdown. What is left then is finished at the next start.
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
+
+pub fn serve(config: Config) -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), Denied, "the daemon must run as root");
+    logging::start(config.log_format, &config.log_filter)?;
+    let Layout { root, state } = &config.layout;
+    let _locks = [
+        instance::lock(&root.join("lock"), root)?,
+        instance::lock(&config.socket.with_added_extension("lock"), &config.socket)?,
+        instance::lock(&state.join("lock"), state)?,
+    ];
+    instance::clear_socket(&config.socket)?;
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+
+    // The work is in system calls and child processes, which run on blocking threads. More workers would only idle.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()
+        .context("starting threads")?;
+    let served = runtime.block_on(run(config));
+    // Whatever a blocking thread is in the middle of, a crash could have interrupted as well.
+    runtime.shutdown_background();
+    served
+}
+
+async fn run(config: Config) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let cni = Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dirs.clone(), config.cni_del_timeout);
+    let pods = Pods::new(prepare_node(&config)?, cni.clone());
+    let recovering = Arc::clone(&pods);
+    failpoint::around("recovery.load", "-", blocking(move || recovering.recover())).await?;
+    // So that the very first Status is true.
+    let _ = cni.load().await;
+    tokio::spawn(cni.follow(pods.node.cgroups.tracker("cni-status")));
+
+    let watch = config.kubeconfig.map(|kubeconfig| kube::Watch::new(kubeconfig, config.node_name));
+    let listener = tokio::net::UnixListener::from_std(instance::listen(&config.socket)?)?;
+    let mut server = tokio::spawn(cri::Service { pods: pods.clone(), watch }.serve(listener));
+    let (socket, Node { runtime, cgroups, .. }) = (config.socket.display(), &*pods.node);
+    let sandboxes = pods.with_prefix("").len();
+    info!(%socket, runtime = runtime.version, cgroups = cgroups.layout(), driver = ?cgroups.driver, sandboxes, "serving");
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        served = &mut server => return served?,
+    }
+    info!("shutting down; running pods are left running");
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    pods.shut_down(SHUTDOWN_PATIENCE).await;
+    let _ = tokio::time::timeout(LAST_ANSWERS, server).await;
+    fs::remove_file(&config.socket)
+}
+
+fn prepare_node(config: &Config) -> Result<Node> {
+    config.layout.prepare()?;
+    // runc refuses a root filesystem whose path has a symlink, as /var/run is.
+    let resolve = |dir: &std::path::Path| dir.canonicalize().context(dir.display());
+    let layout = Layout { root: resolve(&config.layout.root)?, state: resolve(&config.layout.state)? };
+    ensure!(layout.root != layout.state, Invalid, "--root and --state must be different folders");
+    let cgroups = Cgroups::detect(config.cgroup_driver)?;
+    cgroups.prepare()?;
+    let settings = image::Settings {
+        root: layout.root.clone(),
+        registry_config_dir: config.registry_config_dir.clone(),
+        stall_timeout: config.pull_stall_timeout,
+    };
+    Ok(Node {
+        runtime: OciRuntime::choose(config.oci_runtime.as_deref(), &cgroups, layout.oci_root())?,
+        monitor: monitor::client::locate()?,
+        images: image::Store::open(settings)?,
+        boot_id: host::boot_id()?,
+        cgroups,
+        layout,
+    })
+}

@@ -1,0 +1,91 @@
+//! A container's bundle: its root filesystem, the mounts that belay prepares for it, and its spec. All of this blocks.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Container, Pod, spec};
+use crate::base::api::{ContainerConfig, LinuxContainerSecurityContext, LinuxContainerUser, NamespaceOption};
+use crate::base::error::{Context, Result};
+use crate::ensure;
+use crate::host::fs;
+use crate::host::mount::{self, Detached};
+use crate::host::namespace::Namespace;
+use crate::host::process::Identity;
+use crate::image::Image;
+
+pub const ROOTFS: &str = "rootfs";
+pub const SPEC_FILE: &str = "config.json";
+
+/// A request, with all that it refers to.
+pub struct Plan {
+    pub pod: Pod,
+    pub config: ContainerConfig,
+    pub image: Arc<Image>,
+    pub layers: Vec<PathBuf>,
+    /// The layers of each mount that is an image, by its position in the config.
+    pub image_volumes: BTreeMap<usize, Vec<PathBuf>>,
+    /// The process whose PID namespace the container joins.
+    pub pid_target: Option<Identity>,
+}
+
+impl Plan {
+    pub fn security(&self) -> &LinuxContainerSecurityContext {
+        static NONE: std::sync::LazyLock<LinuxContainerSecurityContext> = std::sync::LazyLock::new(Default::default);
+        self.config.linux.as_ref().and_then(|linux| linux.security_context.as_ref()).unwrap_or(&NONE)
+    }
+
+    pub fn namespace_options(&self) -> Option<&NamespaceOption> {
+        self.security().namespace_options.as_ref()
+    }
+}
+
+impl Container {
+    pub(super) fn mount_rootfs(&self, plan: &Plan) -> Result<()> {
+        let (bundle, writable) = (self.bundle(), self.layer_dir());
+        // An image may hold setuid programs, so only the pod's root may enter.
+        fs::make_dir_for(&bundle, 0o700, plan.pod.root)?;
+        fs::make_dir(&writable.join("work"), 0o700)?;
+        fs::make_dir_for(&writable.join("upper"), 0o755, plan.pod.root)?;
+        let rootfs = bundle.join(ROOTFS);
+        if plan.pod.root.is_none() {
+            return mount::overlay(&plan.layers, Some(&writable), &rootfs);
+        }
+        // One id-mapped view of the store serves for all layers, and the overlay keeps a copy of its own.
+        let (store, view) = (self.node().images.dir(), bundle.join("layers"));
+        Detached::copy_of(store, false)?.id_mapped(&Namespace::User.pin_in(&plan.pod.dir))?.attach(&view)?;
+        let in_view = |layer: &PathBuf| Ok(view.join(layer.strip_prefix(store)?));
+        mount::overlay(&plan.layers.iter().map(in_view).collect::<Result<Vec<_>>>()?, Some(&writable), &rootfs)?;
+        mount::unmount(&view)
+    }
+
+    pub(super) fn write_spec(&self, plan: &Plan) -> Result<LinuxContainerUser> {
+        let bundle = self.bundle();
+        if let Some(target) = plan.pid_target {
+            // Pinned now and checked after, the namespace is the target's even if its pid is reused before the start.
+            Namespace::Pid.pin(target.0, &bundle).context("namespace_options.target_id")?;
+            ensure!(
+                Identity::of(target.0)? == Some(target),
+                Precondition,
+                "the container of namespace_options.target_id has ended"
+            );
+        }
+        let (spec, user) = spec::build(self.node(), plan, &bundle, self.record.cgroup.oci_path(&self.id))?;
+        save_spec(&bundle, &spec)?;
+        Ok(user)
+    }
+}
+
+pub fn save_spec(bundle: &Path, spec: &oci_spec::runtime::Spec) -> Result<()> {
+    let (path, staged) = (bundle.join(SPEC_FILE), bundle.join("config.tmp"));
+    let json = serde_json::to_vec(spec)?;
+    std::fs::write(&staged, json)
+        .and_then(|()| std::fs::rename(&staged, &path))
+        .with_context(|| format!("writing {}", path.display()))
+}
+
+/// Reads the spec, or as much of it as `T` has.
+pub fn load_spec<T: serde::de::DeserializeOwned>(bundle: &Path) -> Result<T> {
+    let path = bundle.join(SPEC_FILE);
+    serde_json::from_slice(&std::fs::read(&path).context(path.display())?).context(path.display())
+}

@@ -1,0 +1,241 @@
+//! Start, exit, stop and removal. Each runs on a task of its own, so a caller's going cuts nothing short.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use nix::libc;
+use tokio::time::{sleep, timeout};
+use tracing::{Instrument, info, warn};
+
+use super::record::Note;
+use super::{Container, Ending, Exit, Held, Progress};
+use crate::base::error::{Context, Kind, Result};
+use crate::base::task::{back_off, detach};
+use crate::base::{failpoint, lock};
+use crate::host::call::GRACE;
+use crate::host::cgroup::kill_members;
+use crate::host::process::{Identity, Process};
+use crate::host::{blocking, fs, mount, now};
+use crate::monitor::client::Monitor;
+use crate::monitor::protocol::{ContainerOrder, Order, Report, Run};
+use crate::{bail, ensure};
+
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a monitor may take to record the exit of a container that was killed.
+const MONITOR_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Container {
+    pub async fn start(self: &Arc<Self>) -> Result<()> {
+        let this = self.clone();
+        detach(&self.span, async move {
+            let mut held = this.turn.lock().await;
+            let id = this.id.short();
+            ensure!(!this.halt.is_cancelled(), Precondition, "container {id} has been stopped, and cannot start");
+            ensure!(this.progress() == Progress::Created, Precondition, "container {id} has been started already");
+            let error = match this.launch().await {
+                Ok((run, monitor)) => {
+                    info!(pid = run.process.0, "started");
+                    this.advance(Progress::Running(run));
+                    tokio::spawn(this.clone().watch(run, monitor).in_current_span());
+                    return Ok(());
+                }
+                Err(error) => error,
+            };
+            this.halt.cancel();
+            let released = this.release(&mut held).await;
+            this.conclude(Ending::StartFailed, &error.message).await;
+            if released.is_err() {
+                tokio::spawn(this.clone().release_eventually().in_current_span());
+            }
+            Err(error)
+        })
+        .await
+    }
+
+    async fn launch(self: &Arc<Self>) -> Result<(Run, Option<Process>)> {
+        // Synced, or after a power cut a container that had run would look as if it never had.
+        self.effect("container.launch-mark", |this| Ok(this.file().set_progress(&Progress::Launched)?.sync_data()?))
+            .await?;
+        let (cgroups, record) = (&self.node().cgroups, &self.record);
+        let order = Order::Container(ContainerOrder {
+            id: self.id.clone(),
+            runtime: record.runtime.clone(),
+            bundle: self.bundle(),
+            record: self.file(),
+            log: record.log_path.clone(),
+            stdio: record.stdio,
+            cgroup: cgroups.members_dir(&record.cgroup),
+            oom_counter: cgroups.oom_counter(&record.cgroup),
+        });
+        let (run, monitor) = failpoint::around("container.launch", &self.id, async {
+            let monitor = Monitor::launch(&self.node().monitor, &self.id, &self.tracker(), order, &[]).await?;
+            let halted = async {
+                self.halt.cancelled().await;
+                sleep(GRACE).await;
+            };
+            let (report, _) = tokio::select! {
+                report = monitor.report() => report?,
+                () = halted => bail!(Aborted, "container {:?} was stopped while it was starting", record.metadata.name),
+                () = sleep(START_TIMEOUT) => bail!(TimedOut, "the OCI runtime did not start it within {START_TIMEOUT:?}"),
+            };
+            let Report::Running(run) = report else { bail!(Other, "the monitor reported {report:?}") };
+            Ok((run, monitor))
+        })
+        .await?;
+        Ok((run, monitor.into_process()))
+    }
+
+    /// Waits for the monitor, which ends once the container has and its log is complete.
+    pub(super) async fn watch(self: Arc<Self>, run: Run, mut monitor: Option<Process>) {
+        if monitor.is_none() {
+            monitor = Box::pin(retry("finding the monitor", || async { run.monitor.open() })).await;
+        }
+        if let Some(monitor) = monitor {
+            monitor.ended().await;
+        }
+        Box::pin(async {
+            self.halt.cancel();
+            self.conclude(Ending::Unknown, "its monitor ended without recording an exit code").await;
+            self.clone().release_eventually().await;
+        })
+        .await;
+    }
+
+    /// Publishes the exit that the monitor recorded, or else `fallback`. No monitor may be running.
+    async fn conclude(self: &Arc<Self>, fallback: Ending, why: &str) {
+        let settle = |this: Arc<Self>, why: String| {
+            blocking(move || match this.file().progress() {
+                Ok(Progress::Exited(exit)) => Ok(exit),
+                // An error while looking is no reason to give up the true exit code.
+                Err(error) if error.kind != Kind::Invalid && this.file().path().exists() => Err(error),
+                _ => {
+                    let _ = kill_members(&this.node().cgroups.members_dir(&this.record.cgroup));
+                    Ok(this.record_ending(fallback, why))
+                }
+            })
+        };
+        let exit = retry("reading the exit code", || settle(self.clone(), why.to_owned())).await;
+        info!(ending = ?exit.ending, "exited");
+        self.advance(Progress::Exited(exit));
+    }
+
+    /// Records an ending that no monitor saw. A full disk must not keep it from being published.
+    pub(super) fn record_ending(&self, ending: Ending, why: String) -> Exit {
+        let finished_at = now().max(self.record.created_at);
+        let started_at = self.run().map_or(finished_at, |run| run.started_at);
+        let (exit, note) = (Exit { started_at, finished_at: finished_at.max(started_at), ending }, Note::Message(why));
+        if let Err(error) = self.file().set_progress(&Progress::Exited(exit)).and_then(|_| self.file().append(&note)) {
+            warn!("{error}");
+        }
+        self.take_note(note);
+        exit
+    }
+
+    /// Sends the stop signal, kills what is left after `grace`, and frees all but the record and the writable layer.
+    pub async fn stop(self: &Arc<Self>, grace: Duration) -> Result<()> {
+        let this = self.clone();
+        detach(&self.span, async move {
+            if let Ok(run) = this.run()
+                && !grace.is_zero()
+            {
+                // Some programs take a second signal as the order to hurry.
+                if !this.stop_signal_sent.swap(true, Ordering::Relaxed)
+                    && let Err(error) = signal(run.process, this.record.stop_signal)
+                {
+                    warn!("{error}");
+                }
+                this.exits_within(grace).await;
+            }
+            this.halt.cancel();
+            let mut held = this.turn.lock().await;
+            this.kill().await?;
+            this.release(&mut held).await
+        })
+        .await
+    }
+
+    async fn kill(self: &Arc<Self>) -> Result<()> {
+        let Ok(run) = self.run() else { return Ok(()) };
+        self.effect("container.kill", move |this| {
+            // The first process of a PID namespace ends only when the others are reaped, which takes their monitors.
+            signal(run.monitor, libc::SIGCONT)?;
+            signal(run.process, libc::SIGKILL)?;
+            kill_members(&this.node().cgroups.members_dir(&this.record.cgroup))
+        })
+        .await?;
+        if !self.exits_within(MONITOR_PATIENCE).await {
+            self.tracker().kill().await?;
+            ensure!(
+                self.exits_within(MONITOR_PATIENCE).await,
+                TimedOut,
+                "the exit of container {} is not recorded yet",
+                self.id.short()
+            );
+        }
+        Ok(())
+    }
+
+    async fn exits_within(&self, patience: Duration) -> bool {
+        let mut status = self.status.subscribe();
+        timeout(patience, status.wait_for(|status| matches!(status.progress, Progress::Exited(_)))).await.is_ok()
+    }
+
+    /// The one teardown: it looks at the host, can be repeated, and also undoes a half-made create or start.
+    async fn release(self: &Arc<Self>, held: &mut Held) -> Result<()> {
+        if !held.released {
+            // The tracker goes first, so that no OCI runtime call can make more behind our back.
+            failpoint::around("container.release-monitor", &self.id, self.tracker().kill()).await?;
+            failpoint::around("container.release-runtime", &self.id, self.delete_in_runtime()).await?;
+            self.effect("container.release-cgroup", |this| this.node().cgroups.remove_leaf(&this.record.cgroup))
+                .await?;
+            self.effect("container.release-bundle", |this| {
+                mount::remove_dir(&this.record.runtime.root.join(&this.id))?;
+                mount::remove_dir(&this.bundle())
+            })
+            .await?;
+            held.released = true;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn release_eventually(self: Arc<Self>) {
+        retry("freeing the container", || async { self.release(&mut *self.turn.lock().await).await }).await;
+    }
+
+    pub async fn remove(self: &Arc<Self>) -> Result<()> {
+        let this = self.clone();
+        detach(&self.span, async move {
+            this.stop(Duration::ZERO).await?;
+            let mut held = this.turn.lock().await;
+            this.effect("container.remove-layer", |this| fs::remove_tree(&this.layer_dir())).await?;
+            this.effect("container.remove-record", |this| this.file().remove()).await?;
+            held.layers.clear();
+            if lock(&this.all.index).remove(&this.id).is_some() {
+                info!("removed");
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub(super) async fn remove_eventually(self: Arc<Self>) {
+        retry("removing the container", || self.remove()).await;
+    }
+}
+
+fn signal(process: Identity, signal: i32) -> Result<()> {
+    process.open()?.map_or(Ok(()), |process| process.signal(signal)).context("signalling the container")
+}
+
+async fn retry<T, F: Future<Output = Result<T>>>(doing: &str, attempt: impl Fn() -> F) -> T {
+    let mut failures = 0;
+    loop {
+        match attempt().await {
+            Ok(value) => return value,
+            Err(error) => warn!("{doing} failed, and will be retried: {error}"),
+        }
+        failures += 1;
+        sleep(back_off(failures)).await;
+    }
+}

@@ -1,0 +1,84 @@
+//! Choosing the OCI runtime, and the calls that the daemon makes itself.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tracing::warn;
+
+use super::Container;
+use crate::base::error::{Context, Result};
+use crate::host::call::Call;
+use crate::host::cgroup::{Cgroups, Driver, Tracker};
+use crate::host::process::{Program, find_on_path, find_program};
+use crate::monitor::protocol::Runtime;
+use crate::{bail, ensure, error};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub struct OciRuntime {
+    pub call: Runtime,
+    /// The first line of its `--version`.
+    pub version: String,
+}
+
+impl OciRuntime {
+    /// `wanted` is a name on PATH or a path. Without it: crun if it works on this host, else runc.
+    pub fn choose(wanted: Option<&Path>, cgroups: &Cgroups, root: PathBuf) -> Result<Self> {
+        let candidates = wanted.map_or(vec![Path::new("crun"), Path::new("runc")], |wanted| vec![wanted]);
+        let mut objections = Vec::new();
+        for name in candidates {
+            match examine(name, cgroups) {
+                Ok((path, version)) => {
+                    return Ok(Self {
+                        call: Runtime { path, root, systemd: cgroups.driver == Driver::Systemd },
+                        version,
+                    });
+                }
+                Err(objection) => objections.push(format!("{}: {objection}", name.display())),
+            }
+        }
+        bail!(
+            Precondition,
+            "no usable OCI runtime ({}); install runc, or name one with --oci-runtime",
+            objections.join("; ")
+        )
+    }
+}
+
+fn examine(name: &Path, cgroups: &Cgroups) -> Result<(PathBuf, String)> {
+    let found = if name.components().count() > 1 { find_program(name, ["."]) } else { find_on_path(name) };
+    let path = std::path::absolute(found.ok_or_else(|| error!(NotFound, "not installed"))?)?;
+    let output = std::process::Command::new(&path).arg("--version").env_remove("NOTIFY_SOCKET").output()?;
+    ensure!(output.status.success(), Other, "--version failed: {}", crate::base::text::excerpt(&output.stderr));
+    let about = String::from_utf8_lossy(&output.stdout);
+    if about.starts_with("crun") {
+        ensure!(!cgroups.is_split(), Other, "it refuses hybrid cgroups that have a controller on v2");
+        ensure!(!cgroups.is_unified() || about.contains("+EBPF"), Other, "built without eBPF, which cgroup v2 needs");
+        ensure!(cgroups.driver != Driver::Systemd || about.contains("+SYSTEMD"), Other, "built without systemd");
+    }
+    Ok((path, about.lines().next().unwrap_or_default().to_owned()))
+}
+
+impl Container {
+    pub(super) fn runtime_call<'a>(&self, verb: &[&str], tracker: &'a Tracker) -> Call<'a> {
+        let runtime = &self.record.runtime;
+        let args = runtime.global_args().into_iter().chain(verb.iter().copied().chain([&*self.id]).map(OsString::from));
+        Call::new(Program::new(&runtime.path, args), tracker, TIMEOUT)
+    }
+
+    /// Gives the runtime its chance to clean up. The teardown goes on to remove the same things, so a runtime that
+    /// fails, or has been uninstalled, cannot keep a container from being freed.
+    pub(super) async fn delete_in_runtime(&self) -> Result<()> {
+        if !self.record.runtime.root.join(&self.id).exists() {
+            return Ok(());
+        }
+        let tracker = self.tracker();
+        let deleted = self.runtime_call(&["delete", "--force"], &tracker).run().await.context("delete");
+        if let Err(error) = deleted.and_then(|output| output.success()) {
+            warn!("the OCI runtime did not delete the container: {error}");
+        }
+        tracker.kill().await
+    }
+}

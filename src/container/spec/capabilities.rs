@@ -1,0 +1,70 @@
+//! Which capabilities a container gets.
+
+use std::sync::LazyLock;
+
+use oci_spec::runtime::Capability::{self, *};
+use oci_spec::runtime::{Capabilities, LinuxCapabilities, LinuxCapabilitiesBuilder};
+use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
+
+use crate::base::api::LinuxContainerSecurityContext;
+use crate::base::error::Result;
+use crate::{ensure, error};
+
+/// What images are built to expect.
+const DEFAULT: [Capability; 14] = [
+    AuditWrite,
+    Chown,
+    DacOverride,
+    Fowner,
+    Fsetid,
+    Kill,
+    Mknod,
+    NetBindService,
+    NetRaw,
+    Setfcap,
+    Setgid,
+    Setpcap,
+    Setuid,
+    SysChroot,
+];
+
+/// "All" is what belay itself may have, which in a nested node is not everything.
+static AVAILABLE: LazyLock<Capabilities> = LazyLock::new(|| {
+    let bounding =
+        CapabilitySet::all().iter_names().filter(|(_, flag)| capability_is_in_bounding_set(*flag) == Ok(true));
+    bounding.filter_map(|(name, _)| parse(name).ok()).collect()
+});
+
+pub fn choose(security: &LinuxContainerSecurityContext) -> Result<LinuxCapabilities> {
+    let asked = security.capabilities.clone().unwrap_or_default();
+    let has_all = |names: &[String]| names.iter().any(|name| name.eq_ignore_ascii_case("ALL"));
+    let named = |names: &[String]| {
+        names.iter().filter(|name| !name.eq_ignore_ascii_case("ALL")).map(|name| parse(name)).collect()
+    };
+    let [added, dropped, ambient]: [Result<Capabilities>; 3] =
+        [&asked.add_capabilities, &asked.drop_capabilities, &asked.add_ambient_capabilities].map(|names| named(names));
+    let (dropped, ambient) = (dropped?, ambient?);
+    let added = &added? | &ambient;
+    let base = match () {
+        () if has_all(&asked.drop_capabilities) => Capabilities::new(),
+        () if has_all(&asked.add_capabilities) => AVAILABLE.clone(),
+        () => &Capabilities::from(DEFAULT) & &AVAILABLE,
+    };
+    let granted = if security.privileged { AVAILABLE.clone() } else { &(&base | &added) - &dropped };
+    let lacking: Vec<_> = granted.difference(&AVAILABLE).map(ToString::to_string).collect();
+    ensure!(
+        lacking.is_empty(),
+        Precondition,
+        "belay itself lacks the capability {}, so cannot grant it",
+        lacking.join(", ")
+    );
+    let ambient = &ambient & &granted;
+    let sets =
+        LinuxCapabilitiesBuilder::default().bounding(granted.clone()).effective(granted.clone()).permitted(granted);
+    Ok(sets.inheritable(ambient.clone()).ambient(ambient).build()?)
+}
+
+/// With or without `CAP_`, in either case.
+fn parse(name: &str) -> Result<Capability> {
+    serde_json::from_value(name.into()).map_err(|_| error!(Invalid, "unknown capability {name:?}"))
+}

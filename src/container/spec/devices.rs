@@ -1,0 +1,74 @@
+//! Device nodes, and the cgroup rules that allow them. The OCI runtime adds the usual few by itself.
+
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+
+use nix::sys::stat::{major, minor};
+use oci_spec::runtime::{
+    LinuxDevice, LinuxDeviceBuilder, LinuxDeviceCgroup, LinuxDeviceCgroupBuilder, LinuxDeviceType,
+};
+
+use crate::base::api::Device;
+use crate::base::error::{Context, Kind, Result};
+use crate::ensure;
+use crate::host::fs;
+
+/// In `/dev`, what belongs to a terminal or is mounted afresh.
+const NOT_THE_HOSTS: [&str; 5] = ["console", "mqueue", "ptmx", "pts", "shm"];
+
+pub fn choose(asked: &[Device], privileged: bool) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
+    let mut devices = Vec::new();
+    let mut rules = vec![LinuxDeviceCgroupBuilder::default().allow(privileged).access("rwm").build()?];
+    for Device { container_path, host_path, permissions } in asked {
+        let access = if permissions.is_empty() { "rwm" } else { permissions };
+        ensure!(
+            access.chars().all(|c| "rwm".contains(c)),
+            Invalid,
+            "devices: permissions {access:?} are not of \"rwm\""
+        );
+        ensure!(container_path.starts_with('/'), Invalid, "devices: container_path {container_path:?} is not absolute");
+        let source = std::fs::canonicalize(host_path).with_context(|| format!("devices: {host_path:?}"));
+        let found = find(&source.map_err(|error| error.with_kind(Kind::Invalid))?, container_path.as_ref())?;
+        ensure!(!found.is_empty(), Invalid, "devices: {host_path:?} is not a device, nor a folder that has one");
+        for device in found {
+            let rule = LinuxDeviceCgroupBuilder::default()
+                .allow(true)
+                .typ(device.typ())
+                .major(device.major())
+                .minor(device.minor());
+            rules.push(rule.access(access).build()?);
+            devices.push(device);
+        }
+    }
+    if privileged {
+        let all = find(Path::new("/dev"), Path::new("/dev"))?;
+        let others: Vec<_> =
+            all.into_iter().filter(|host| devices.iter().all(|asked| asked.path() != host.path())).collect();
+        devices.extend(others);
+    }
+    Ok((devices, rules))
+}
+
+/// The device at `source`, or those below it. Symlinks are not followed.
+fn find(source: &Path, target: &Path) -> Result<Vec<LinuxDevice>> {
+    let Some(file) = fs::if_exists(source.symlink_metadata()).context(source.display())? else { return Ok(Vec::new()) };
+    let kind = match file.file_type() {
+        kind if kind.is_char_device() => LinuxDeviceType::C,
+        kind if kind.is_block_device() => LinuxDeviceType::B,
+        kind if kind.is_dir() => {
+            let names =
+                fs::names_in(source)?.into_iter().filter(|name| source != "/dev" || !NOT_THE_HOSTS.contains(&&**name));
+            return Ok(names
+                .map(|name| find(&source.join(&name), &target.join(&name)))
+                .collect::<Result<Vec<_>>>()?
+                .concat());
+        }
+        _ => return Ok(Vec::new()),
+    };
+    let device = LinuxDeviceBuilder::default()
+        .path(target)
+        .typ(kind)
+        .major(major(file.rdev()) as i64)
+        .minor(minor(file.rdev()) as i64);
+    Ok(vec![device.file_mode(file.mode() & 0o777).uid(file.uid()).gid(file.gid()).build()?])
+}

@@ -1,0 +1,183 @@
+//! The OCI spec. oci-spec's defaults are another runtime's choices, so every field that has one is set here.
+//!
+//! A protection that is asked for and cannot be given is refused, never dropped.
+
+pub mod apparmor;
+mod capabilities;
+mod devices;
+mod mounts;
+mod process;
+pub mod resources;
+mod seccomp;
+mod syscalls;
+mod user;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use oci_spec::runtime::{
+    Linux, LinuxIdMapping, LinuxIdMappingBuilder, LinuxNamespace, LinuxNamespaceType, ProcessBuilder, RootBuilder,
+    Spec, SpecBuilder,
+};
+
+use super::Node;
+use super::bundle::{Plan, ROOTFS};
+use crate::base::api::security_profile::ProfileType;
+use crate::base::api::{IdMapping, LinuxContainerUser, NamespaceMode, SeLinuxOption, SecurityProfile, UserNamespace};
+use crate::base::error::{Context, Result};
+use crate::host::namespace::Namespace;
+use crate::{bail, ensure};
+
+/// Debian 12's crun refuses anything later, and nothing later is needed.
+const OCI_VERSION: &str = "1.0.2";
+
+/// Also prepares, in `bundle`, the mounts that the spec refers to. Blocks.
+pub fn build(node: &Node, plan: &Plan, bundle: &Path, cgroup: PathBuf) -> Result<(Spec, LinuxContainerUser)> {
+    let (security, rootfs) = (plan.security(), bundle.join(ROOTFS));
+    refuse_what_cannot_be_given(plan)?;
+    let user = user::resolve(security, &plan.image.config.user, &rootfs)?;
+    let capabilities = capabilities::choose(security)?;
+    let requested = plan.config.linux.as_ref().and_then(|linux| linux.resources.clone()).unwrap_or_default();
+    let (devices, device_rules) = devices::choose(&plan.config.devices, security.privileged)?;
+    let mut limits = resources::limits(&requested, &node.cgroups)?;
+    limits.set_devices(Some(device_rules));
+    let protect = |paths: &Vec<String>| (!security.privileged).then(|| paths.clone());
+    let mapped = |ids: fn(&UserNamespace) -> &Vec<IdMapping>| {
+        pod_user_namespace(plan).map(ids).map(|ids| id_mappings(ids)).transpose()
+    };
+
+    let mut linux = Linux::default();
+    linux
+        .set_cgroups_path(Some(cgroup))
+        .set_resources(Some(limits))
+        .set_namespaces(Some(namespaces(node, plan, bundle)))
+        .set_uid_mappings(mapped(|namespace| &namespace.uids)?)
+        .set_gid_mappings(mapped(|namespace| &namespace.gids)?)
+        .set_devices(Some(devices))
+        .set_seccomp(seccomp::choose(security, capabilities.bounding().as_ref())?)
+        .set_masked_paths(protect(&security.masked_paths))
+        .set_readonly_paths(protect(&security.readonly_paths))
+        .set_rootfs_propagation(mounts::root_propagation(&plan.config.mounts).map(String::from));
+    let mut process = ProcessBuilder::default()
+        .terminal(plan.config.tty)
+        .args(process::arguments(&plan.config, &plan.image.config)?)
+        .env(process::environment(plan)?)
+        .cwd(process::working_dir(&plan.config, &plan.image.config)?)
+        .user(user::to_oci(&user)?)
+        .capabilities(capabilities)
+        .no_new_privileges(security.no_new_privs)
+        .oom_score_adj(resources::oom_score_adj(requested.oom_score_adj)?)
+        .build()?;
+    process.set_rlimits(None).set_apparmor_profile(apparmor::choose(security)?);
+    let mut spec = SpecBuilder::default()
+        .version(OCI_VERSION)
+        .root(RootBuilder::default().path(rootfs).readonly(security.readonly_rootfs).build()?)
+        .mounts(mounts::prepare(plan, bundle)?)
+        .annotations(HashMap::new())
+        .process(process)
+        .linux(linux)
+        .build()?;
+    // The sandbox has set it.
+    spec.set_hostname(None);
+    Ok((spec, user))
+}
+
+fn refuse_what_cannot_be_given(plan: &Plan) -> Result<()> {
+    let (security, pod) =
+        (plan.security(), plan.pod.config.linux.as_ref().and_then(|linux| linux.security_context.as_ref()));
+    if let Some(device) = plan.config.cdi_devices.first() {
+        bail!(Unsupported, "CDI_devices: belay does not support CDI yet, and {:?} was asked for", device.name);
+    }
+    let is_allowed = pod.is_some_and(|pod| pod.privileged);
+    ensure!(is_allowed || !security.privileged, Invalid, "a privileged container needs a privileged sandbox");
+    let asked = plan.namespace_options().and_then(|options| options.userns_options.as_ref());
+    let asked = asked.filter(|namespace| namespace.mode() != NamespaceMode::Node);
+    ensure!(asked.is_none() || asked == pod_user_namespace(plan), Invalid, "userns_options differ from the sandbox's");
+    let has_label =
+        |options: Option<&SeLinuxOption>| options.is_some_and(|options| *options != SeLinuxOption::default());
+    if has_label(security.selinux_options.as_ref()) || has_label(pod.and_then(|pod| pod.selinux_options.as_ref())) {
+        let is_enforcing = std::fs::read("/sys/fs/selinux/enforce").is_ok_and(|mode| mode.starts_with(b"1"));
+        ensure!(
+            !is_enforcing,
+            Unsupported,
+            "selinux_options: this host enforces SELinux, and belay cannot apply labels yet"
+        );
+    }
+    Ok(())
+}
+
+fn pod_user_namespace(plan: &Plan) -> Option<&UserNamespace> {
+    let options = plan.pod.config.linux.as_ref()?.security_context.as_ref()?.namespace_options.as_ref()?;
+    options.userns_options.as_ref().filter(|namespace| namespace.mode() == NamespaceMode::Pod)
+}
+
+fn id_mappings(ids: &[IdMapping]) -> Result<Vec<LinuxIdMapping>> {
+    let convert = |id: &IdMapping| {
+        LinuxIdMappingBuilder::default().container_id(id.container_id).host_id(id.host_id).size(id.length).build()
+    };
+    ids.iter().map(convert).collect::<Result<_, _>>().context("userns_options")
+}
+
+fn namespaces(node: &Node, plan: &Plan, bundle: &Path) -> Vec<LinuxNamespace> {
+    let entry = |kind, path: Option<PathBuf>| {
+        let mut namespace = LinuxNamespace::default();
+        namespace.set_typ(kind).set_path(path);
+        namespace
+    };
+    let pinned =
+        |namespace: Namespace| plan.pod.namespaces.contains(&namespace).then(|| namespace.pin_in(&plan.pod.dir));
+    let shared = [
+        (Namespace::User, LinuxNamespaceType::User),
+        (Namespace::Net, LinuxNamespaceType::Network),
+        (Namespace::Ipc, LinuxNamespaceType::Ipc),
+        (Namespace::Uts, LinuxNamespaceType::Uts),
+    ];
+    let mut namespaces: Vec<_> =
+        shared.into_iter().filter_map(|(ours, kind)| Some(entry(kind, Some(pinned(ours)?)))).collect();
+    namespaces.push(entry(LinuxNamespaceType::Mount, None));
+    // A privileged container is expected to see the host's cgroups, and on v1 programs expect the same.
+    namespaces.extend(
+        (node.cgroups.is_unified() && !plan.security().privileged).then(|| entry(LinuxNamespaceType::Cgroup, None)),
+    );
+
+    let pod_options =
+        plan.pod.config.linux.as_ref().and_then(|linux| linux.security_context.as_ref()?.namespace_options.as_ref());
+    let pod_has_hosts = pod_options.is_some_and(|options| options.pid() == NamespaceMode::Node);
+    let pid = match plan.namespace_options().map_or(NamespaceMode::Pod, |options| options.pid()) {
+        NamespaceMode::Node => None,
+        NamespaceMode::Pod if pod_has_hosts => None,
+        // A pod that shares none leaves each container its own.
+        NamespaceMode::Pod => Some(pinned(Namespace::Pid)),
+        NamespaceMode::Container => Some(None),
+        NamespaceMode::Target => Some(Some(Namespace::Pid.pin_in(bundle))),
+    };
+    namespaces.extend(pid.map(|path| entry(LinuxNamespaceType::Pid, path)));
+    namespaces
+}
+
+/// A seccomp or AppArmor profile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Profile<'a> {
+    Unspecified,
+    Default,
+    Unconfined,
+    Local(&'a str),
+}
+
+impl<'a> Profile<'a> {
+    /// The field wins over the string that older clients send.
+    fn read(field: Option<&'a SecurityProfile>, older: &'a str) -> Result<Self> {
+        let local = |name: &'a str| Self::Local(name.strip_prefix("localhost/").unwrap_or(name));
+        Ok(match (field.map(|field| (ProfileType::try_from(field.profile_type), &*field.localhost_ref)), older) {
+            (Some((Ok(ProfileType::RuntimeDefault), _)), _) | (None, "runtime/default" | "docker/default") => {
+                Self::Default
+            }
+            (Some((Ok(ProfileType::Unconfined), _)), _) | (None, "unconfined") => Self::Unconfined,
+            (Some((Ok(ProfileType::Localhost), name)), _) => local(name),
+            (None, "") => Self::Unspecified,
+            (None, name) if name.starts_with("localhost/") => local(name),
+            (Some((Err(unknown), _)), _) => bail!(Invalid, "{unknown}"),
+            (None, name) => bail!(Invalid, "unknown profile {name:?}"),
+        })
+    }
+}

@@ -1,0 +1,54 @@
+//! The command, environment and working folder, from the request over the image.
+
+use std::path::{Path, PathBuf};
+
+use crate::base::api::ContainerConfig;
+use crate::base::error::Result;
+use crate::container::bundle::Plan;
+use crate::{ensure, error, image};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub fn arguments(config: &ContainerConfig, image: &image::Config) -> Result<Vec<String>> {
+    // An entrypoint of one empty word is how a Dockerfile clears the one it inherits.
+    let entrypoint = if image.entrypoint == [""] { &[] } else { &image.entrypoint[..] };
+    let arguments = match (&config.command[..], &config.args[..]) {
+        ([], []) => [entrypoint, &image.cmd].concat(),
+        ([], args) => [entrypoint, args].concat(),
+        (command, args) => [command, args].concat(),
+    };
+    ensure!(!arguments.is_empty(), Invalid, "neither the request nor the image gives a command");
+    ensure!(!arguments.iter().any(|word| word.contains('\0')), Invalid, "the command has a NUL character");
+    Ok(arguments)
+}
+
+pub fn environment(plan: &Plan) -> Result<Vec<String>> {
+    let hostname = match &*plan.pod.config.hostname {
+        "" => crate::host::hostname()?,
+        named => named.to_owned(),
+    };
+    let mut variables = vec![("PATH", DEFAULT_PATH)];
+    variables.extend(plan.config.tty.then_some(("TERM", "xterm")));
+    variables.extend(plan.image.config.env.iter().filter_map(|variable| variable.split_once('=')));
+    variables.push(("HOSTNAME", &hostname));
+    for variable in &plan.config.envs {
+        // An OCI spec is JSON, which cannot carry other bytes. The value may be a secret, so it is not shown.
+        let value = str::from_utf8(&variable.value)
+            .map_err(|_| error!(Invalid, "envs: the value of {:?} is not UTF-8", variable.key))?;
+        variables.push((&variable.key, value));
+    }
+    let (mut seen, mut environment) = (std::collections::HashSet::new(), Vec::new());
+    for (name, value) in variables.into_iter().rev().filter(|(name, _)| seen.insert(*name)) {
+        ensure!(!name.is_empty() && !name.contains(['=', '\0']), Invalid, "envs: {name:?} is not a variable's name");
+        ensure!(!value.contains('\0'), Invalid, "envs: the value of {name:?} has a NUL character");
+        environment.push(format!("{name}={value}"));
+    }
+    environment.reverse();
+    Ok(environment)
+}
+
+pub fn working_dir(config: &ContainerConfig, image: &image::Config) -> Result<PathBuf> {
+    let dir = if config.working_dir.is_empty() { &image.working_dir } else { &config.working_dir };
+    ensure!(!dir.contains('\0'), Invalid, "working_dir has a NUL character");
+    Ok(Path::new("/").join(dir))
+}

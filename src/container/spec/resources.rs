@@ -1,0 +1,79 @@
+//! CPU, memory and huge page limits.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use oci_spec::runtime::{LinuxCpu, LinuxHugepageLimitBuilder, LinuxMemory, LinuxResources};
+use rustix::thread::CapabilitySet;
+
+use crate::base::api::LinuxContainerResources;
+use crate::base::error::Result;
+use crate::ensure;
+use crate::host::cgroup::Cgroups;
+
+pub fn limits(asked: &LinuxContainerResources, cgroups: &Cgroups) -> Result<LinuxResources> {
+    let set = |value: i64| (value != 0).then_some(value);
+    let positive = |value: i64| u64::try_from(value).ok().filter(|value| *value > 0);
+    let listed = |list: &String| (!list.is_empty()).then(|| list.clone());
+    let mut cpu = LinuxCpu::default();
+    cpu.set_shares(positive(asked.cpu_shares)).set_quota(set(asked.cpu_quota)).set_period(positive(asked.cpu_period));
+    cpu.set_cpus(listed(&asked.cpuset_cpus)).set_mems(listed(&asked.cpuset_mems));
+
+    let mut swap = set(asked.memory_swap_limit_in_bytes);
+    if swap.is_some() && !cgroups.accounts_for_swap() {
+        // kubelet says "no swap" for every container, also on a host that has none to give.
+        ensure!(
+            swap == set(asked.memory_limit_in_bytes) || swap < Some(0),
+            Precondition,
+            "memory_swap_limit_in_bytes: this kernel does not account for swap"
+        );
+        swap = None;
+    }
+    let mut memory = LinuxMemory::default();
+    memory.set_limit(set(asked.memory_limit_in_bytes)).set_swap(swap);
+
+    let mut hugepages = Vec::new();
+    for limit in &asked.hugepage_limits {
+        // The size becomes part of a file's name.
+        ensure!(
+            limit.page_size.chars().all(|c| c.is_ascii_alphanumeric()),
+            Invalid,
+            "hugepage_limits: {:?} is not a page size",
+            limit.page_size
+        );
+        if cgroups.has_controller("hugetlb") {
+            let bytes = i64::try_from(limit.limit).unwrap_or(i64::MAX);
+            hugepages.push(LinuxHugepageLimitBuilder::default().page_size(&limit.page_size).limit(bytes).build()?);
+        } else {
+            // kubelet sends a zero for every size that the hardware has.
+            ensure!(limit.limit == 0, Precondition, "hugepage_limits: this host has no hugetlb controller");
+        }
+    }
+    ensure!(asked.unified.is_empty() || cgroups.is_unified(), Precondition, "unified: these limits need cgroup v2");
+    ensure!(!asked.unified.keys().any(|file| file.contains('/')), Invalid, "unified: a key is not a file name");
+
+    let mut limits = LinuxResources::default();
+    limits
+        .set_cpu((cpu != LinuxCpu::default()).then_some(cpu))
+        .set_memory((memory != LinuxMemory::default()).then_some(memory))
+        .set_hugepage_limits((!hugepages.is_empty()).then_some(hugepages))
+        .set_unified((!asked.unified.is_empty()).then(|| HashMap::from_iter(asked.unified.clone())));
+    Ok(limits)
+}
+
+/// Without CAP_SYS_RESOURCE, as in a nested node, the score can only be raised.
+pub fn oom_score_adj(asked: i64) -> Result<i32> {
+    static LOWEST: LazyLock<i32> = LazyLock::new(|| {
+        let may_lower =
+            rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_RESOURCE));
+        let own = std::fs::read_to_string("/proc/self/oom_score_adj").ok().and_then(|score| score.trim().parse().ok());
+        if may_lower { -1000 } else { own.unwrap_or(0) }
+    });
+    static WARNED: std::sync::Once = std::sync::Once::new();
+
+    ensure!((-1000..=1000).contains(&asked), Invalid, "oom_score_adj {asked} is not from -1000 to 1000");
+    if asked < (*LOWEST).into() {
+        WARNED.call_once(|| tracing::warn!("without CAP_SYS_RESOURCE, no oom_score_adj can be below {}", *LOWEST));
+    }
+    Ok((asked as i32).max(*LOWEST))
+}

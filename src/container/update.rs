@@ -1,0 +1,85 @@
+//! Resizing a container in place.
+
+use std::sync::Arc;
+
+use oci_spec::runtime::Spec;
+use tracing::info;
+
+use super::bundle::{load_spec, save_spec};
+use super::record::Note;
+use super::spec::resources;
+use super::{Container, Progress};
+use crate::base::api::LinuxContainerResources;
+use crate::base::error::{Context, Result};
+use crate::base::task::detach;
+use crate::ensure;
+use crate::host::call::Call;
+
+impl Container {
+    /// What `change` leaves at zero stays as it is.
+    pub async fn update(self: &Arc<Self>, change: LinuxContainerResources) -> Result<()> {
+        let this = self.clone();
+        detach(&self.span, async move {
+            let _turn = this.turn.lock().await;
+            ensure!(!this.halt.is_cancelled(), Precondition, "container {} has stopped", this.id.short());
+            let current = this.status().resources.unwrap_or_default();
+            let merged = Box::new(merge(&current, change));
+            if merged == current {
+                return Ok(());
+            }
+            this.apply(&merged).await?;
+            info!("resized");
+            let note = Note::Resources(merged);
+            this.take_note(note.clone());
+            this.effect("container.note-resources", move |this| this.file().append(&note)).await
+        })
+        .await
+    }
+
+    async fn apply(self: &Arc<Self>, resources: &LinuxContainerResources) -> Result<()> {
+        let mut limits = resources::limits(resources, &self.node().cgroups)?;
+        if self.progress() == Progress::Created {
+            let rewrite = move |this: &Self| {
+                let mut spec: Spec = load_spec(&this.bundle())?;
+                if let Some(linux) = spec.linux_mut() {
+                    limits.set_devices(linux.resources().as_ref().and_then(|old| old.devices().clone()));
+                    linux.set_resources(Some(limits));
+                }
+                save_spec(&this.bundle(), &spec)
+            };
+            return self.effect("container.rewrite-spec", rewrite).await;
+        }
+        // A tracker of its own, since giving up on the call must not kill the monitor.
+        let tracker = self.node().cgroups.tracker(&format!("{}/update", self.id));
+        let call = self.runtime_call(&["update", "--resources", "-"], &tracker);
+        let output = Call { input: serde_json::to_vec(&limits)?, cancel: Some(&self.halt), ..call }.run().await;
+        tracker.kill().await?;
+        output.context("updating the limits")?.success().map(drop).context("updating the limits")
+    }
+}
+
+fn merge(current: &LinuxContainerResources, change: LinuxContainerResources) -> LinuxContainerResources {
+    fn or<T: Clone + Default + PartialEq>(new: T, old: &T) -> T {
+        if new == T::default() { old.clone() } else { new }
+    }
+
+    // Swap is counted together with memory, so a new memory limit alone carries the same room for swap along.
+    let swap =
+        match (change.memory_swap_limit_in_bytes, change.memory_limit_in_bytes, current.memory_swap_limit_in_bytes) {
+            (0, memory @ 1.., both @ 1..) => memory.saturating_add(both.saturating_sub(current.memory_limit_in_bytes)),
+            (new, _, old) => or(new, &old),
+        };
+    LinuxContainerResources {
+        cpu_period: or(change.cpu_period, &current.cpu_period),
+        cpu_quota: or(change.cpu_quota, &current.cpu_quota),
+        cpu_shares: or(change.cpu_shares, &current.cpu_shares),
+        memory_limit_in_bytes: or(change.memory_limit_in_bytes, &current.memory_limit_in_bytes),
+        memory_swap_limit_in_bytes: swap,
+        // No OCI runtime can change this for a running process.
+        oom_score_adj: current.oom_score_adj,
+        cpuset_cpus: or(change.cpuset_cpus, &current.cpuset_cpus),
+        cpuset_mems: or(change.cpuset_mems, &current.cpuset_mems),
+        hugepage_limits: or(change.hugepage_limits, &current.hugepage_limits),
+        unified: current.unified.clone().into_iter().chain(change.unified).collect(),
+    }
+}

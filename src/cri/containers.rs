@@ -1,0 +1,132 @@
+//! Containers as CRI shows them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+
+use super::{Service, has_labels};
+use crate::base::api::{self, *};
+use crate::base::error::{Kind, Result};
+use crate::container::{Container, Ending, Exit, Progress};
+
+/// containerd's codes, which kubelet and its users know.
+const START_ERROR: i32 = 128;
+const UNKNOWN_EXIT: i32 = 255;
+
+impl Service {
+    fn select_containers(
+        &self,
+        id: &str,
+        sandbox: &str,
+        labels: &BTreeMap<String, String>,
+    ) -> impl Iterator<Item = Arc<Container>> {
+        let is_wanted = move |container: &Arc<Container>| {
+            container.record.sandbox.starts_with(sandbox) && has_labels(&container.record.labels, labels)
+        };
+        self.pods.containers.with_prefix(id).into_iter().filter(is_wanted)
+    }
+
+    pub(super) fn containers(&self, filter: Option<ContainerFilter>) -> Vec<api::Container> {
+        let filter = filter.unwrap_or_default();
+        let summary = |container: Arc<Container>| {
+            let (record, state) = (&container.record, state_of(container.progress())?.into());
+            filter.state.is_none_or(|wanted| wanted.state == state).then(|| api::Container {
+                id: container.id.to_string(),
+                pod_sandbox_id: record.sandbox.to_string(),
+                metadata: Some(record.metadata.clone()),
+                image: Some(record.image.clone()),
+                image_ref: record.image_ref.clone(),
+                image_id: record.image_id.clone(),
+                state,
+                created_at: record.created_at,
+                labels: record.labels.clone(),
+                annotations: record.annotations.clone(),
+            })
+        };
+        self.select_containers(&filter.id, &filter.pod_sandbox_id, &filter.label_selector).filter_map(summary).collect()
+    }
+
+    pub(super) async fn containers_stats(&self, filter: Option<ContainerStatsFilter>) -> Result<Vec<ContainerStats>> {
+        let filter = filter.unwrap_or_default();
+        let selected = self.select_containers(&filter.id, &filter.pod_sandbox_id, &filter.label_selector);
+        let running: Vec<_> = selected.filter(|container| container.pid().is_some()).collect();
+        stream::iter(running).map(|container| async move { container.stats().await }).buffered(4).try_collect().await
+    }
+
+    /// `None` for an unknown id, which has nothing left to stop or remove.
+    pub(super) fn container_if_known(&self, id: &str) -> Result<Option<Arc<Container>>> {
+        match self.pods.container(id) {
+            Err(error) if error.kind == Kind::NotFound => Ok(None),
+            found => found.map(Some),
+        }
+    }
+}
+
+/// A container is not shown until it is created.
+fn state_of(progress: Progress) -> Option<ContainerState> {
+    match progress {
+        Progress::Creating => None,
+        Progress::Created | Progress::Launched => Some(ContainerState::ContainerCreated),
+        Progress::Running(_) => Some(ContainerState::ContainerRunning),
+        Progress::Exited(_) => Some(ContainerState::ContainerExited),
+    }
+}
+
+pub fn status(container: &Container) -> Result<ContainerStatus> {
+    let (record, now) = (&container.record, container.status());
+    let state =
+        state_of(now.progress).ok_or_else(|| crate::error!(NotFound, "container {} is not created", container.id))?;
+    let (started_at, finished_at, (exit_code, reason)) = match now.progress {
+        Progress::Running(run) => (run.started_at, 0, (0, "")),
+        Progress::Exited(Exit { started_at, finished_at, ending }) => {
+            (started_at, finished_at, code_and_reason(ending))
+        }
+        _ => (0, 0, (0, "")),
+    };
+    // The clock may have stepped back in between.
+    let in_order = |time: i64| if time == 0 { 0 } else { time.max(record.created_at) };
+    Ok(ContainerStatus {
+        id: container.id.to_string(),
+        metadata: Some(record.metadata.clone()),
+        state: state.into(),
+        created_at: record.created_at,
+        started_at: in_order(started_at),
+        finished_at: in_order(finished_at),
+        exit_code,
+        reason: reason.into(),
+        message: now.message,
+        image: Some(ImageSpec { image: record.image_name.clone(), ..record.image.clone() }),
+        image_ref: record.image_ref.clone(),
+        image_id: record.image_id.clone(),
+        labels: record.labels.clone(),
+        annotations: record.annotations.clone(),
+        mounts: record.mounts.clone(),
+        log_path: record.log_path.as_ref().map(|path| path.display().to_string()).unwrap_or_default(),
+        resources: Some(ContainerResources { linux: Some(*now.resources.unwrap_or_default()) }),
+        user: Some(ContainerUser { linux: now.user }),
+        stop_signal: record.cri_stop_signal().into(),
+    })
+}
+
+fn code_and_reason(ending: Ending) -> (i32, &'static str) {
+    match ending {
+        // A program that outlives a child's OOM kill and succeeds has completed.
+        Ending::Waited { code: 0, .. } => (0, "Completed"),
+        Ending::Waited { code, oom_killed: true } => (code, "OOMKilled"),
+        Ending::Waited { code, .. } => (code, "Error"),
+        Ending::StartFailed => (START_ERROR, "StartError"),
+        Ending::Unknown => (UNKNOWN_EXIT, "Unknown"),
+    }
+}
+
+pub fn info(container: &Container) -> serde_json::Value {
+    let record = &container.record;
+    json!({
+        "sandboxID": record.sandbox,
+        "pid": container.pid().unwrap_or(0),
+        "cgroup": std::path::Path::new("/").join(&record.cgroup.path),
+        "ociRuntime": record.runtime.path,
+    })
+}

@@ -1,0 +1,93 @@
+//! CRI's ImageService.
+
+use serde_json::json;
+use tonic::Request;
+use tracing::Instrument;
+
+use super::{Batches, Reply, Service, reply, reply_in_batches, validate, verbose_info};
+use crate::base::api::image_service_server::ImageService;
+use crate::base::api::*;
+use crate::base::error::Result;
+use crate::container::stats::filesystem_usage;
+use crate::error;
+use crate::host::fs::Usage;
+use crate::host::now;
+
+impl Service {
+    fn images(&self, filter: Option<ImageFilter>) -> Result<Vec<Image>> {
+        let store = &self.pods.node.images;
+        let images = match &*name_in(filter.and_then(|filter| filter.image)) {
+            "" => store.list(),
+            name => store.find(name)?.into_iter().collect(),
+        };
+        Ok(images.iter().map(|image| image.to_cri()).collect())
+    }
+}
+
+fn name_in(spec: Option<ImageSpec>) -> String {
+    spec.unwrap_or_default().image
+}
+
+#[tonic::async_trait]
+impl ImageService for Service {
+    async fn pull_image(&self, request: Request<PullImageRequest>) -> Reply<PullImageResponse> {
+        let PullImageRequest { image, auth, sandbox_config } = request.into_inner();
+        let (spec, pod) =
+            (image.unwrap_or_default(), sandbox_config.as_ref().and_then(|config| config.metadata.as_ref()));
+        validate::runtime_handler(&spec.runtime_handler)?;
+        let span = pod.map_or_else(tracing::Span::none, |pod| {
+            tracing::error_span!("pod", namespace = pod.namespace, name = pod.name, uid = pod.uid)
+        });
+        // Dropping this caller's wait ends the pull too, unless another caller still waits for it.
+        let image = tokio::select! {
+            image = self.pods.node.images.pull(&spec.image, auth).instrument(span.clone()) => image?,
+            () = self.pod_deleted(sandbox_config.as_ref()) => {
+                let pod = pod.map(|pod| format!("{}/{}", pod.namespace, pod.name)).unwrap_or_default();
+                let error = error!(Aborted, "pull of {} for {pod} aborted: pod was deleted", spec.image);
+                span.in_scope(|| tracing::warn!("{error}"));
+                return Err(error.into());
+            }
+        };
+        reply(PullImageResponse { image_ref: image.id.clone() })
+    }
+
+    async fn list_images(&self, request: Request<ListImagesRequest>) -> Reply<ListImagesResponse> {
+        reply(ListImagesResponse { images: self.images(request.into_inner().filter)? })
+    }
+
+    type StreamImagesStream = Batches<StreamImagesResponse>;
+
+    async fn stream_images(&self, request: Request<StreamImagesRequest>) -> Reply<Self::StreamImagesStream> {
+        reply_in_batches(self.images(request.into_inner().filter)?, |images| StreamImagesResponse { images })
+    }
+
+    async fn image_status(&self, request: Request<ImageStatusRequest>) -> Reply<ImageStatusResponse> {
+        let ImageStatusRequest { image, verbose } = request.into_inner();
+        let Some(image) = self.pods.node.images.find(&name_in(image))? else {
+            return reply(ImageStatusResponse::default());
+        };
+        reply(ImageStatusResponse {
+            image: Some(image.to_cri()),
+            info: verbose_info(verbose, || json!({"config": image.config})),
+        })
+    }
+
+    async fn remove_image(&self, request: Request<RemoveImageRequest>) -> Reply<RemoveImageResponse> {
+        self.pods.node.images.remove(&name_in(request.into_inner().image)).await?;
+        reply(RemoveImageResponse {})
+    }
+
+    async fn image_fs_info(&self, _: Request<ImageFsInfoRequest>) -> Reply<ImageFsInfoResponse> {
+        let store = &self.pods.node.images;
+        let writable =
+            self.pods.containers.with_prefix("").into_iter().filter_map(|container| container.last_disk_usage());
+        let add =
+            |sum: Usage, usage: Usage| Usage { bytes: sum.bytes + usage.bytes, inodes: sum.inodes + usage.inodes };
+        // One mount point for both tells kubelet that they share a filesystem.
+        let report = |usage| vec![filesystem_usage(store.dir(), now(), usage)];
+        reply(ImageFsInfoResponse {
+            image_filesystems: report(store.usage()),
+            container_filesystems: report(writable.fold(Usage::default(), add)),
+        })
+    }
+}

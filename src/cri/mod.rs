@@ -1,0 +1,120 @@
+//! The gRPC server: it validates, converts and delegates.
+
+mod containers;
+mod images;
+mod layers;
+mod runtime;
+mod sandboxes;
+mod validate;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio::net::UnixListener;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{Code, Response, Status};
+
+use crate::base::api::PodSandboxConfig;
+use crate::base::api::image_service_server::ImageServiceServer;
+use crate::base::api::runtime_service_server::RuntimeServiceServer;
+use crate::base::error::{Error, Kind, Result};
+use crate::kube::Watch;
+use crate::pod::Pods;
+
+/// As much as kubelet accepts.
+const MESSAGE_LIMIT: usize = 16 << 20;
+
+#[derive(Clone)]
+pub struct Service {
+    pub pods: Arc<Pods>,
+    /// Present with `--kubeconfig`.
+    pub watch: Option<Arc<Watch>>,
+}
+
+impl Service {
+    /// Serves until the daemon is exiting and the last answers are out.
+    pub async fn serve(self, listener: UnixListener) -> Result<()> {
+        let exiting = self.pods.exiting.clone();
+        let layers = tower::ServiceBuilder::new().layer(layers::trace()).layer(layers::admission(exiting.clone()));
+        let server = tonic::transport::Server::builder()
+            .layer(layers.into_inner())
+            .add_service(RuntimeServiceServer::new(self.clone()).max_decoding_message_size(MESSAGE_LIMIT))
+            .add_service(ImageServiceServer::new(self).max_decoding_message_size(MESSAGE_LIMIT));
+        let connections = tokio_stream::StreamExt::then(UnixListenerStream::new(listener), |accepted| async {
+            // Out of descriptors, accepting fails at once, again and again.
+            if accepted.is_err() {
+                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            }
+            accepted
+        });
+        Ok(server.serve_with_incoming_shutdown(connections, exiting.cancelled()).await?)
+    }
+
+    /// Resolves only on proof that the pod was deleted in the API server.
+    async fn pod_deleted(&self, pod: Option<&PodSandboxConfig>) {
+        match self.watch.as_ref().zip(pod) {
+            Some((watch, pod)) => watch.deleted(pod).await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        // The message travels in a header, and clients cut off a connection whose headers are too long.
+        const LONGEST: usize = 4000;
+        let code = match error.kind {
+            Kind::Invalid => Code::InvalidArgument,
+            Kind::NotFound => Code::NotFound,
+            Kind::AlreadyExists => Code::AlreadyExists,
+            Kind::Precondition => Code::FailedPrecondition,
+            Kind::Denied => Code::PermissionDenied,
+            Kind::Aborted => Code::Aborted,
+            Kind::Unavailable => Code::Unavailable,
+            Kind::TimedOut => Code::DeadlineExceeded,
+            Kind::Exhausted => Code::ResourceExhausted,
+            Kind::Unsupported => Code::Unimplemented,
+            Kind::Other => Code::Unknown,
+        };
+        let text = &error.message;
+        if text.len() <= LONGEST {
+            return Self::new(code, error.message);
+        }
+        let (head, tail) = (text.floor_char_boundary(LONGEST / 2), text.ceil_char_boundary(text.len() - LONGEST / 2));
+        Self::new(code, format!("{} ... {}", &text[..head], &text[tail..]))
+    }
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+type Batches<T> = futures_util::stream::Iter<std::vec::IntoIter<Result<T, Status>>>;
+
+fn reply<T>(message: T) -> Reply<T> {
+    Ok(Response::new(message))
+}
+
+/// Answers a `Stream*` call in messages that are each well under the size limit.
+fn reply_in_batches<Item: prost::Message, T>(items: Vec<Item>, wrap: impl Fn(Vec<Item>) -> T) -> Reply<Batches<T>> {
+    const BATCH_SIZE: usize = 1 << 20;
+    let (mut batches, mut size) = (Vec::<Vec<Item>>::new(), 0);
+    for item in items {
+        let length = item.encoded_len();
+        size += length;
+        match batches.last_mut().filter(|_| size <= BATCH_SIZE) {
+            Some(batch) => batch.push(item),
+            None => {
+                size = length;
+                batches.push(vec![item]);
+            }
+        }
+    }
+    reply(futures_util::stream::iter(batches.into_iter().map(|batch| Ok(wrap(batch))).collect::<Vec<_>>()))
+}
+
+fn has_labels(labels: &BTreeMap<String, String>, selector: &BTreeMap<String, String>) -> bool {
+    selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+}
+
+/// The `info` of a verbose status, which crictl prints.
+fn verbose_info(verbose: bool, info: impl FnOnce() -> serde_json::Value) -> BTreeMap<String, String> {
+    verbose.then(|| ("info".to_owned(), info().to_string())).into_iter().collect()
+}

@@ -1,0 +1,262 @@
+//! CRI's RuntimeService.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tonic::{Request, Status};
+
+use super::{Batches, Reply, Service, containers, reply, reply_in_batches, sandboxes, validate, verbose_info};
+use crate::base::api::runtime_service_server::RuntimeService;
+use crate::base::api::*;
+use crate::host::cgroup::Driver;
+use crate::host::{kernel_version, now};
+use crate::pod::Resources;
+
+/// The first kernel whose overlayfs takes id-mapped layers.
+const USER_NAMESPACES_SINCE: (u32, u32) = (5, 19);
+
+fn seconds(timeout: i64) -> Duration {
+    Duration::from_secs(timeout.try_into().unwrap_or(0))
+}
+
+#[tonic::async_trait]
+impl RuntimeService for Service {
+    async fn version(&self, _: Request<VersionRequest>) -> Reply<VersionResponse> {
+        reply(VersionResponse {
+            version: "0.1.0".into(),
+            runtime_name: "belay".into(),
+            runtime_version: env!("CARGO_PKG_VERSION").into(),
+            runtime_api_version: "v1".into(),
+        })
+    }
+
+    async fn status(&self, request: Request<StatusRequest>) -> Reply<StatusResponse> {
+        let (node, network) = (&self.pods.node, self.pods.cni.health());
+        let holds = |name: &str| RuntimeCondition { r#type: name.into(), status: true, ..Default::default() };
+        let network_ready = match &network {
+            Ok(_) => holds("NetworkReady"),
+            Err(error) => RuntimeCondition {
+                status: false,
+                reason: "NetworkPluginNotReady".into(),
+                message: error.to_string(),
+                ..holds("NetworkReady")
+            },
+        };
+        let features = RuntimeHandlerFeatures {
+            recursive_read_only_mounts: true,
+            user_namespaces: kernel_version() >= USER_NAMESPACES_SINCE,
+        };
+        reply(StatusResponse {
+            status: Some(RuntimeStatus { conditions: vec![holds("RuntimeReady"), network_ready] }),
+            info: verbose_info(request.get_ref().verbose, || {
+                json!({
+                    "root": node.layout.root,
+                    "state": node.layout.state,
+                    "cgroups": node.cgroups.layout(),
+                    "cgroupDriver": node.cgroups.driver,
+                    "ociRuntime": {"path": node.runtime.call.path, "version": node.runtime.version},
+                    "network": network.ok(),
+                })
+            }),
+            runtime_handlers: vec![RuntimeHandler { name: String::new(), features: Some(features) }],
+            features: Some(RuntimeFeatures { supplemental_groups_policy: true, user_namespaces_host_network: false }),
+        })
+    }
+
+    async fn runtime_config(&self, _: Request<RuntimeConfigRequest>) -> Reply<RuntimeConfigResponse> {
+        let driver = match self.pods.node.cgroups.driver {
+            Driver::Cgroupfs => CgroupDriver::Cgroupfs,
+            Driver::Systemd => CgroupDriver::Systemd,
+        };
+        reply(RuntimeConfigResponse { linux: Some(LinuxRuntimeConfiguration { cgroup_driver: driver.into() }) })
+    }
+
+    async fn update_runtime_config(
+        &self,
+        request: Request<UpdateRuntimeConfigRequest>,
+    ) -> Reply<UpdateRuntimeConfigResponse> {
+        let network = request.into_inner().runtime_config.and_then(|config| config.network_config).unwrap_or_default();
+        tracing::info!(pod_cidr = ?network.pod_cidr, "kubelet has set the pod CIDR; addresses still come from the CNI config");
+        reply(UpdateRuntimeConfigResponse {})
+    }
+
+    async fn run_pod_sandbox(&self, request: Request<RunPodSandboxRequest>) -> Reply<RunPodSandboxResponse> {
+        let request = request.into_inner();
+        let config = Arc::new(validate::sandbox(request.config, &request.runtime_handler)?);
+        let id = self.pods.run(config.clone(), self.pod_deleted(Some(&config))).await?;
+        reply(RunPodSandboxResponse { pod_sandbox_id: id.to_string() })
+    }
+
+    async fn stop_pod_sandbox(&self, request: Request<StopPodSandboxRequest>) -> Reply<StopPodSandboxResponse> {
+        self.pods.stop(&request.get_ref().pod_sandbox_id).await?;
+        reply(StopPodSandboxResponse {})
+    }
+
+    async fn remove_pod_sandbox(&self, request: Request<RemovePodSandboxRequest>) -> Reply<RemovePodSandboxResponse> {
+        self.pods.remove(&request.get_ref().pod_sandbox_id).await?;
+        reply(RemovePodSandboxResponse {})
+    }
+
+    async fn pod_sandbox_status(&self, request: Request<PodSandboxStatusRequest>) -> Reply<PodSandboxStatusResponse> {
+        let (sandbox, timestamp) = (self.pods.sandbox(&request.get_ref().pod_sandbox_id)?, now());
+        reply(PodSandboxStatusResponse {
+            status: Some(sandboxes::status(&sandbox)),
+            info: verbose_info(request.get_ref().verbose, || sandboxes::info(&sandbox)),
+            // Only the evented PLEG reads these, and without GetContainerEvents it is never in use.
+            containers_statuses: Vec::new(),
+            timestamp,
+        })
+    }
+
+    async fn list_pod_sandbox(&self, request: Request<ListPodSandboxRequest>) -> Reply<ListPodSandboxResponse> {
+        reply(ListPodSandboxResponse { items: self.sandboxes(request.into_inner().filter) })
+    }
+
+    type StreamPodSandboxesStream = Batches<StreamPodSandboxesResponse>;
+
+    async fn stream_pod_sandboxes(
+        &self,
+        request: Request<StreamPodSandboxesRequest>,
+    ) -> Reply<Self::StreamPodSandboxesStream> {
+        reply_in_batches(self.sandboxes(request.into_inner().filter), |pod_sandboxes| StreamPodSandboxesResponse {
+            pod_sandboxes,
+        })
+    }
+
+    async fn update_pod_sandbox_resources(
+        &self,
+        request: Request<UpdatePodSandboxResourcesRequest>,
+    ) -> Reply<UpdatePodSandboxResourcesResponse> {
+        let UpdatePodSandboxResourcesRequest { pod_sandbox_id, overhead, resources } = request.into_inner();
+        self.pods.sandbox(&pod_sandbox_id)?.set_resources(Resources { overhead, resources }).await?;
+        reply(UpdatePodSandboxResourcesResponse {})
+    }
+
+    async fn create_container(&self, request: Request<CreateContainerRequest>) -> Reply<CreateContainerResponse> {
+        let request = request.into_inner();
+        let id = self.pods.create_container(&request.pod_sandbox_id, validate::container(request.config)?).await?;
+        reply(CreateContainerResponse { container_id: id.to_string() })
+    }
+
+    async fn start_container(&self, request: Request<StartContainerRequest>) -> Reply<StartContainerResponse> {
+        self.pods.start_container(&request.get_ref().container_id).await?;
+        reply(StartContainerResponse {})
+    }
+
+    async fn stop_container(&self, request: Request<StopContainerRequest>) -> Reply<StopContainerResponse> {
+        if let Some(container) = self.container_if_known(&request.get_ref().container_id)? {
+            container.stop(seconds(request.get_ref().timeout)).await?;
+        }
+        reply(StopContainerResponse {})
+    }
+
+    async fn remove_container(&self, request: Request<RemoveContainerRequest>) -> Reply<RemoveContainerResponse> {
+        if let Some(container) = self.container_if_known(&request.get_ref().container_id)? {
+            container.remove().await?;
+        }
+        reply(RemoveContainerResponse {})
+    }
+
+    async fn container_status(&self, request: Request<ContainerStatusRequest>) -> Reply<ContainerStatusResponse> {
+        let container = self.pods.container(&request.get_ref().container_id)?;
+        let info = verbose_info(request.get_ref().verbose, || containers::info(&container));
+        reply(ContainerStatusResponse { status: Some(containers::status(&container)?), info })
+    }
+
+    async fn list_containers(&self, request: Request<ListContainersRequest>) -> Reply<ListContainersResponse> {
+        reply(ListContainersResponse { containers: self.containers(request.into_inner().filter) })
+    }
+
+    type StreamContainersStream = Batches<StreamContainersResponse>;
+
+    async fn stream_containers(
+        &self,
+        request: Request<StreamContainersRequest>,
+    ) -> Reply<Self::StreamContainersStream> {
+        reply_in_batches(self.containers(request.into_inner().filter), |containers| StreamContainersResponse {
+            containers,
+        })
+    }
+
+    async fn update_container_resources(
+        &self,
+        request: Request<UpdateContainerResourcesRequest>,
+    ) -> Reply<UpdateContainerResourcesResponse> {
+        let request = request.into_inner();
+        self.pods.container(&request.container_id)?.update(request.linux.unwrap_or_default()).await?;
+        reply(UpdateContainerResourcesResponse {})
+    }
+
+    async fn reopen_container_log(
+        &self,
+        request: Request<ReopenContainerLogRequest>,
+    ) -> Reply<ReopenContainerLogResponse> {
+        self.pods.container(&request.get_ref().container_id)?.reopen_log().await?;
+        reply(ReopenContainerLogResponse {})
+    }
+
+    async fn exec_sync(&self, request: Request<ExecSyncRequest>) -> Reply<ExecSyncResponse> {
+        let request = request.into_inner();
+        let limit = Some(seconds(request.timeout)).filter(|limit| !limit.is_zero());
+        reply(self.pods.container(&request.container_id)?.exec_sync(request.cmd, limit).await?)
+    }
+
+    async fn exec(&self, _: Request<ExecRequest>) -> Reply<ExecResponse> {
+        Err(Status::unimplemented("Exec"))
+    }
+
+    async fn attach(&self, _: Request<AttachRequest>) -> Reply<AttachResponse> {
+        Err(Status::unimplemented("Attach"))
+    }
+
+    async fn port_forward(&self, _: Request<PortForwardRequest>) -> Reply<PortForwardResponse> {
+        Err(Status::unimplemented("PortForward"))
+    }
+
+    async fn container_stats(&self, request: Request<ContainerStatsRequest>) -> Reply<ContainerStatsResponse> {
+        reply(ContainerStatsResponse {
+            stats: Some(self.pods.container(&request.get_ref().container_id)?.stats().await?),
+        })
+    }
+
+    async fn list_container_stats(
+        &self,
+        request: Request<ListContainerStatsRequest>,
+    ) -> Reply<ListContainerStatsResponse> {
+        reply(ListContainerStatsResponse { stats: self.containers_stats(request.into_inner().filter).await? })
+    }
+
+    type StreamContainerStatsStream = Batches<StreamContainerStatsResponse>;
+
+    async fn stream_container_stats(
+        &self,
+        request: Request<StreamContainerStatsRequest>,
+    ) -> Reply<Self::StreamContainerStatsStream> {
+        let stats = self.containers_stats(request.into_inner().filter).await?;
+        reply_in_batches(stats, |container_stats| StreamContainerStatsResponse { container_stats })
+    }
+
+    async fn pod_sandbox_stats(&self, request: Request<PodSandboxStatsRequest>) -> Reply<PodSandboxStatsResponse> {
+        let sandbox = self.pods.sandbox(&request.get_ref().pod_sandbox_id)?;
+        sandbox.ensure_ready()?;
+        reply(PodSandboxStatsResponse { stats: Some(sandbox.stats().await?) })
+    }
+
+    async fn list_pod_sandbox_stats(
+        &self,
+        request: Request<ListPodSandboxStatsRequest>,
+    ) -> Reply<ListPodSandboxStatsResponse> {
+        reply(ListPodSandboxStatsResponse { stats: self.sandbox_stats(request.into_inner().filter).await? })
+    }
+
+    type StreamPodSandboxStatsStream = Batches<StreamPodSandboxStatsResponse>;
+
+    async fn stream_pod_sandbox_stats(
+        &self,
+        request: Request<StreamPodSandboxStatsRequest>,
+    ) -> Reply<Self::StreamPodSandboxStatsStream> {
+        let stats = self.sandbox_stats(request.into_inner().filter).await?;
+        reply_in_batches(stats, |pod_sandbox_stats| StreamPodSandboxStatsResponse { pod_sandbox_stats })
+    }
+}

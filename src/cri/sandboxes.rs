@@ -1,0 +1,80 @@
+//! Sandboxes as CRI shows them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+
+use super::{Service, has_labels};
+use crate::base::api::*;
+use crate::base::error::Result;
+use crate::pod::machine::Phase;
+use crate::pod::{Sandbox, namespace_options};
+
+impl Service {
+    fn select_sandboxes(&self, id: &str, labels: &BTreeMap<String, String>) -> impl Iterator<Item = Arc<Sandbox>> {
+        // An id is answered from the first instant. kubelet never filters by one.
+        let is_shown = move |sandbox: &Arc<Sandbox>| !id.is_empty() || sandbox.view().is_listed();
+        self.pods
+            .with_prefix(id)
+            .into_iter()
+            .filter(is_shown)
+            .filter(|sandbox| has_labels(&sandbox.record.config.labels, labels))
+    }
+
+    pub(super) fn sandboxes(&self, filter: Option<PodSandboxFilter>) -> Vec<PodSandbox> {
+        let filter = filter.unwrap_or_default();
+        let summary = |sandbox: Arc<Sandbox>| {
+            let (config, state) = (&sandbox.record.config, state_of(&sandbox).into());
+            filter.state.is_none_or(|wanted| wanted.state == state).then(|| PodSandbox {
+                id: sandbox.id.to_string(),
+                metadata: config.metadata.clone(),
+                state,
+                created_at: sandbox.record.created_at,
+                labels: config.labels.clone(),
+                annotations: config.annotations.clone(),
+                runtime_handler: String::new(),
+            })
+        };
+        self.select_sandboxes(&filter.id, &filter.label_selector).filter_map(summary).collect()
+    }
+
+    pub(super) async fn sandbox_stats(&self, filter: Option<PodSandboxStatsFilter>) -> Result<Vec<PodSandboxStats>> {
+        let filter = filter.unwrap_or_default();
+        let ready: Vec<_> = self
+            .select_sandboxes(&filter.id, &filter.label_selector)
+            .filter(|sandbox| sandbox.ensure_ready().is_ok())
+            .collect();
+        stream::iter(ready).then(|sandbox| async move { sandbox.stats().await }).try_collect().await
+    }
+}
+
+/// CRI has no word for a sandbox that is being created.
+fn state_of(sandbox: &Sandbox) -> PodSandboxState {
+    if sandbox.view().phase == Phase::Ready { PodSandboxState::SandboxReady } else { PodSandboxState::SandboxNotready }
+}
+
+pub fn status(sandbox: &Sandbox) -> PodSandboxStatus {
+    // Addresses come before READY and go after it. Read on both sides, a READY sandbox never shows none.
+    let (early, state, late) = (sandbox.addresses(), state_of(sandbox), sandbox.addresses());
+    let mut addresses = if late.is_empty() { early } else { late }.into_iter().map(|address| address.to_string());
+    let (config, ip) = (&sandbox.record.config, addresses.next().unwrap_or_default());
+    PodSandboxStatus {
+        id: sandbox.id.to_string(),
+        metadata: config.metadata.clone(),
+        state: state.into(),
+        created_at: sandbox.record.created_at,
+        network: Some(PodSandboxNetworkStatus { ip, additional_ips: addresses.map(|ip| PodIp { ip }).collect() }),
+        linux: Some(LinuxPodSandboxStatus {
+            namespaces: Some(Namespace { options: namespace_options(config).cloned() }),
+        }),
+        labels: config.labels.clone(),
+        annotations: config.annotations.clone(),
+        runtime_handler: String::new(),
+    }
+}
+
+pub fn info(sandbox: &Sandbox) -> serde_json::Value {
+    json!({"config": sandbox.record.config, "resized": sandbox.resources()})
+}

@@ -1,0 +1,83 @@
+//! An exec's monitor: waits for the process, and kills it with all its descendants if the daemon hangs up or dies.
+//!
+//! The descendants carry a mark: a unique value of `RLIMIT_LOCKS`, a limit that Linux stores and hands down but has not
+//! enforced since 2.4. It survives `setsid` and reparenting and costs nothing, whereas a cgroup of its own would hide
+//! the container's limits from the program.
+
+use std::io::stdin;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, setrlimit};
+
+use super::protocol::{ExecOrder, PROCESS_FILE, Report};
+use super::report;
+use super::runtime::{Invocation, child_signals, reap};
+use crate::base::error::{Context, Result};
+use crate::host::cgroup::kill_members_if;
+use crate::host::fs;
+use crate::host::process::{Process, read_proc};
+use crate::{ensure, error};
+
+pub fn run(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<()> {
+    let ended = supervise(order, stdio);
+    let _ = fs::remove_tree(&order.dir);
+    match ended {
+        Ok(code) => report(&Report::Exited(code), &[]),
+        Err(_) => {
+            let us = std::process::id() as i32;
+            order
+                .cgroups
+                .iter()
+                .try_for_each(|dir| kill_members_if(dir, |pid| pid != us && is_marked(pid, order.mark)))?;
+            reap(0);
+        }
+    }
+    ended.map(drop)
+}
+
+fn supervise(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<i32> {
+    let [stdin, stdout, stderr] = stdio.try_into().map_err(|_| error!(Other, "the exec's stdio did not arrive"))?;
+    setrlimit(Resource::RLIMIT_LOCKS, order.mark, order.mark)
+        .context("setting RLIMIT_LOCKS, whose hard limit must be unlimited")?;
+    let runtime = Invocation::new(&order.runtime, &order.dir, order.tty)?;
+    let mut command = runtime.spawning("exec");
+    command.arg("--detach").arg("--process").arg(order.dir.join(PROCESS_FILE)).arg(&*order.container);
+    let spawned = command.stdin(stdin).stdout(stdout).stderr(stderr).spawn();
+    let mut call = spawned.with_context(|| format!("starting {}", order.runtime.path.display()))?;
+    // Our copies of the pipes would keep them from ever closing.
+    drop(command);
+    if let Some(process) = Process::open(call.id() as i32)? {
+        await_readable(process.as_fd())?;
+    }
+    let status = call.wait()?;
+    if !status.success() {
+        return Err(runtime.failure("exec", status, None));
+    }
+    let (pid, terminal, children) = (runtime.pid()?, runtime.terminal()?, child_signals()?);
+    report(&Report::Ready, terminal.as_ref().map(AsFd::as_fd).as_slice());
+    drop(terminal);
+    loop {
+        if let Some(code) = reap(pid) {
+            return Ok(code);
+        }
+        await_readable(children.as_fd())?;
+        children.read_signal()?;
+    }
+}
+
+/// Fails if the daemon hangs up first.
+fn await_readable(fd: BorrowedFd) -> Result<()> {
+    let daemon = stdin();
+    let mut polled = [fd, daemon.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+    poll(&mut polled, PollTimeout::NONE)?;
+    ensure!(polled[1].any() != Some(true), Aborted, "cancelled");
+    Ok(())
+}
+
+fn is_marked(pid: i32, mark: u64) -> bool {
+    let limits = read_proc(pid, "limits").ok().flatten().unwrap_or_default();
+    let hard =
+        limits.lines().find_map(|line| line.strip_prefix("Max file locks")?.split_whitespace().nth(1)?.parse().ok());
+    hard == Some(mark)
+}

@@ -1,0 +1,194 @@
+//! What the daemon and a monitor say to each other.
+//!
+//! A container's monitor outlives upgrades, so [`Progress`], [`Request`] and [`Reply`] may only ever be added to.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::id::Id;
+use crate::host::namespace::{Namespace, Setup};
+use crate::host::process::Identity;
+use crate::host::record::RecordFile;
+
+/// In a container's bundle: where its monitor takes [`Request`]s.
+pub const SOCKET: &str = "monitor.sock";
+/// In an exec's folder: the OCI process to run.
+pub const PROCESS_FILE: &str = "process.json";
+/// The most data in one packet.
+pub const CHUNK: usize = 64 * 1024;
+/// Typed into a terminal in place of closing it, which would hang it up.
+pub const END_OF_FILE_KEY: u8 = 4;
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Container(ContainerOrder),
+    /// Comes with stdin, stdout and stderr.
+    Exec(ExecOrder),
+    UserNamespace(Setup),
+    Init {
+        dir: PathBuf,
+        namespaces: Vec<Namespace>,
+    },
+}
+
+/// How to call the OCI runtime.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Runtime {
+    pub path: PathBuf,
+    pub root: PathBuf,
+    pub systemd: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ContainerOrder {
+    pub id: Id,
+    pub runtime: Runtime,
+    pub bundle: PathBuf,
+    pub record: RecordFile,
+    pub log: Option<PathBuf>,
+    pub stdio: Stdio,
+    pub cgroup: PathBuf,
+    pub oom_counter: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Stdio {
+    pub tty: bool,
+    pub stdin: bool,
+    pub stdin_once: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ExecOrder {
+    pub container: Id,
+    pub runtime: Runtime,
+    /// The exec's own folder, which the monitor removes.
+    pub dir: PathBuf,
+    pub tty: bool,
+    /// Tells this exec's descendants from the container's other processes.
+    pub mark: u64,
+    /// Where those descendants can be.
+    pub cgroups: [PathBuf; 2],
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    Running(Run),
+    /// An exec with a terminal sends it along.
+    Ready,
+    /// The pid of the pod's init.
+    Forked(i32),
+    Exited(i32),
+    Failed {
+        message: String,
+        invalid: bool,
+    },
+}
+
+/// The progress line of a container's record. Once a monitor is launched, only it writes there until it has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Progress {
+    Creating,
+    Created,
+    Launched,
+    Running(Run),
+    Exited(Exit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub started_at: i64,
+    pub monitor: Identity,
+    pub process: Identity,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    pub started_at: i64,
+    pub finished_at: i64,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    /// What `wait` said.
+    Waited {
+        code: i32,
+        oom_killed: bool,
+    },
+    StartFailed,
+    /// Nobody was there to wait.
+    Unknown,
+}
+
+/// From the daemon to a container's monitor: one tag byte, then the data.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Request<'a> {
+    ReopenLog,
+    Attach { stdin: bool },
+    Stdin(&'a [u8]),
+    CloseStdin,
+    Resize { width: u16, height: u16 },
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Reply<'a> {
+    /// Answers `ReopenLog` and `Attach`.
+    Done,
+    Failed(&'a [u8]),
+    Stdout(&'a [u8]),
+    Stderr(&'a [u8]),
+    Exited(u8),
+}
+
+impl<'a> Request<'a> {
+    pub fn encode(&self) -> Vec<u8> {
+        match *self {
+            Self::ReopenLog => vec![b'R'],
+            Self::Attach { stdin } => vec![b'A', stdin.into()],
+            Self::Stdin(data) => [b"0", data].concat(),
+            Self::CloseStdin => vec![b'C'],
+            Self::Resize { width, height } => [&b"W"[..], &width.to_be_bytes(), &height.to_be_bytes()].concat(),
+        }
+    }
+
+    pub fn decode(packet: &'a [u8]) -> Option<Self> {
+        Some(match *packet {
+            [b'R'] => Self::ReopenLog,
+            [b'A', stdin] => Self::Attach { stdin: stdin != 0 },
+            [b'0', ref data @ ..] => Self::Stdin(data),
+            [b'C'] => Self::CloseStdin,
+            [b'W', a, b, c, d] => {
+                Self::Resize { width: u16::from_be_bytes([a, b]), height: u16::from_be_bytes([c, d]) }
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl<'a> Reply<'a> {
+    /// The tag and the data, apart, so that output is not copied.
+    pub fn encode(&self) -> [&[u8]; 2] {
+        match self {
+            Self::Done => [b"D", &[]],
+            Self::Failed(why) => [b"F", why],
+            Self::Stdout(data) => [b"1", data],
+            Self::Stderr(data) => [b"2", data],
+            Self::Exited(code) => [b"X", std::slice::from_ref(code)],
+        }
+    }
+
+    pub fn decode(packet: &'a [u8]) -> Option<Self> {
+        Some(match *packet {
+            [b'D'] => Self::Done,
+            [b'F', ref why @ ..] => Self::Failed(why),
+            [b'1', ref data @ ..] => Self::Stdout(data),
+            [b'2', ref data @ ..] => Self::Stderr(data),
+            [b'X', code] => Self::Exited(code),
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,229 @@
+//! Moves a container's output to its log and its attachers, and their input to it. Nothing here waits for an attacher.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signalfd::SignalFd;
+use rustix::io::Errno;
+use rustix::net::SocketFlags;
+
+use super::log::{Log, Stream};
+use super::protocol::{CHUNK, END_OF_FILE_KEY, Reply, Request};
+use super::runtime::{child_signals, reap};
+use crate::base::error::Result;
+use crate::host::cgroup::OomWatch;
+use crate::host::{channel, resize_terminal};
+
+/// How far an attacher may fall behind before it is cut off. The kernel holds these bytes, and only while it lags.
+const BACKLOG: usize = 8 << 20;
+/// Once the container is dead, only a process outside it can be holding its pipes open.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Our ends of the container's stdio.
+pub struct Ends {
+    pub stdin: Option<OwnedFd>,
+    /// Indexed by [`Stream`].
+    pub output: [Option<OwnedFd>; 2],
+    pub terminal: Option<OwnedFd>,
+}
+
+pub struct Relay {
+    ends: Ends,
+    stdin_once: bool,
+    /// Input that the container has not taken yet. While there is some, no more is read.
+    unwritten: Vec<u8>,
+    closing_stdin: bool,
+    log: Log,
+    listener: OwnedFd,
+    clients: Vec<Client>,
+    children: SignalFd,
+    buffer: Vec<u8>,
+}
+
+struct Client {
+    socket: OwnedFd,
+    attached: bool,
+    writes_stdin: bool,
+    gone: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Output(Stream),
+    Stdin,
+    Client(usize),
+    Listener,
+    Children,
+    Oom,
+}
+
+impl Relay {
+    pub fn new(ends: Ends, stdin_once: bool, log: Log, listener: OwnedFd) -> Result<Self> {
+        for end in ends.output.iter().chain([&ends.stdin]).flatten() {
+            rustix::io::ioctl_fionbio(end, true)?;
+        }
+        let (unwritten, clients, buffer) = (Vec::new(), Vec::new(), Vec::with_capacity(CHUNK));
+        let children = child_signals()?;
+        Ok(Self { ends, stdin_once, unwritten, closing_stdin: false, log, listener, clients, children, buffer })
+    }
+
+    /// Relays until `pid` has ended, and returns its exit code.
+    pub fn until_exit_of(&mut self, pid: i32, oom: &mut OomWatch) -> i32 {
+        let mut code = reap(pid);
+        loop {
+            if let Some(code) = code {
+                return code;
+            }
+            for source in wait_for(&self.sources(oom.as_fd()), PollTimeout::NONE) {
+                match source {
+                    Source::Output(stream) => self.copy_output(stream),
+                    Source::Stdin => self.write_stdin(),
+                    Source::Client(index) => self.serve(index),
+                    Source::Listener => self.accept(),
+                    Source::Oom => drop(oom.check()),
+                    Source::Children => {
+                        let _ = self.children.read_signal();
+                        code = reap(pid);
+                    }
+                }
+            }
+            self.drop_gone_clients();
+        }
+    }
+
+    /// Copies the last of the output, and tells the attachers the exit code.
+    pub fn finish(mut self, code: i32) {
+        let deadline = Instant::now() + DRAIN_PATIENCE;
+        while let Some(left) = deadline.checked_duration_since(Instant::now())
+            && self.ends.output.iter().any(Option::is_some)
+        {
+            for source in wait_for(&self.outputs().collect::<Vec<_>>(), left.as_millis() as u16) {
+                if let Source::Output(stream) = source {
+                    self.copy_output(stream);
+                }
+            }
+        }
+        self.log.finish();
+        broadcast(&mut self.clients, &Reply::Exited(code as u8));
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {
+        let open = |stream| {
+            Some((Source::Output(stream), self.ends.output[stream as usize].as_ref()?.as_fd(), PollFlags::POLLIN))
+        };
+        [Stream::Stdout, Stream::Stderr].into_iter().filter_map(open)
+    }
+
+    fn sources<'a>(&'a self, oom: Option<BorrowedFd<'a>>) -> Vec<(Source, BorrowedFd<'a>, PollFlags)> {
+        let is_backed_up = !self.unwritten.is_empty();
+        let mut sources: Vec<_> = self.outputs().collect();
+        sources.extend(oom.map(|counter| (Source::Oom, counter, PollFlags::POLLPRI)));
+        sources.push((Source::Children, self.children.as_fd(), PollFlags::POLLIN));
+        sources.push((Source::Listener, self.listener.as_fd(), PollFlags::POLLIN));
+        sources.extend(
+            self.ends.stdin.iter().filter(|_| is_backed_up).map(|fd| (Source::Stdin, fd.as_fd(), PollFlags::POLLOUT)),
+        );
+        let heard = self.clients.iter().enumerate().filter(|(_, client)| !(client.writes_stdin && is_backed_up));
+        sources.extend(heard.map(|(index, client)| (Source::Client(index), client.socket.as_fd(), PollFlags::POLLIN)));
+        sources
+    }
+
+    fn copy_output(&mut self, stream: Stream) {
+        let Some(end) = &self.ends.output[stream as usize] else { return };
+        self.buffer.clear();
+        match rustix::io::read(end, rustix::buffer::spare_capacity(&mut self.buffer)) {
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            // A terminal ends with EIO.
+            Ok(0) | Err(_) => self.ends.output[stream as usize] = None,
+            Ok(_) => {
+                self.log.write(stream, &self.buffer);
+                let reply = match stream {
+                    Stream::Stdout => Reply::Stdout(&self.buffer),
+                    Stream::Stderr => Reply::Stderr(&self.buffer),
+                };
+                broadcast(&mut self.clients, &reply);
+            }
+        }
+    }
+
+    fn write_stdin(&mut self) {
+        match self.ends.stdin.as_ref().map(|stdin| rustix::io::write(stdin, &self.unwritten)) {
+            Some(Ok(length)) => drop(self.unwritten.drain(..length)),
+            Some(Err(Errno::AGAIN | Errno::INTR)) => {}
+            Some(Err(_)) | None => self.unwritten.clear(),
+        }
+        if self.closing_stdin && self.unwritten.is_empty() {
+            self.ends.stdin = None;
+        }
+    }
+
+    fn accept(&mut self) {
+        if let Ok(socket) = rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+            self.clients.push(Client { socket, attached: false, writes_stdin: false, gone: false });
+        }
+    }
+
+    fn serve(&mut self, index: usize) {
+        let client = &mut self.clients[index];
+        let packet = match channel::receive(&client.socket) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+            received => received.unwrap_or_default(),
+        };
+        match Request::decode(&packet.bytes) {
+            Some(Request::ReopenLog) => match self.log.reopen() {
+                Ok(()) => client.send(&Reply::Done),
+                Err(error) => client.send(&Reply::Failed(error.message.as_bytes())),
+            },
+            Some(Request::Attach { stdin }) => {
+                let _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&client.socket, BACKLOG);
+                (client.attached, client.writes_stdin) = (true, stdin);
+                client.send(&Reply::Done);
+            }
+            Some(Request::Stdin(data)) if client.writes_stdin && !self.closing_stdin => {
+                self.unwritten.extend_from_slice(data);
+                self.write_stdin();
+            }
+            Some(Request::Stdin(_)) => {}
+            Some(Request::CloseStdin) => self.end_input_of(index),
+            Some(Request::Resize { width, height }) => {
+                self.ends.terminal.iter().for_each(|terminal| resize_terminal(terminal, width, height));
+            }
+            None => client.gone = true,
+        }
+    }
+
+    /// The container's stdin stays open for the next attacher, unless it was asked for once only.
+    fn end_input_of(&mut self, index: usize) {
+        if std::mem::take(&mut self.clients[index].writes_stdin) && self.stdin_once && !self.closing_stdin {
+            self.closing_stdin = true;
+            self.unwritten.extend(self.ends.terminal.as_ref().map(|_| END_OF_FILE_KEY));
+            self.write_stdin();
+        }
+    }
+
+    fn drop_gone_clients(&mut self) {
+        while let Some(index) = self.clients.iter().position(|client| client.gone) {
+            self.end_input_of(index);
+            self.clients.swap_remove(index);
+        }
+    }
+}
+
+impl Client {
+    fn send(&mut self, reply: &Reply) {
+        self.gone = self.gone || channel::send(&self.socket, &reply.encode().map(IoSlice::new), &[]).is_err();
+    }
+}
+
+fn broadcast(clients: &mut [Client], reply: &Reply) {
+    clients.iter_mut().filter(|client| client.attached).for_each(|client| client.send(reply));
+}
+
+fn wait_for(sources: &[(Source, BorrowedFd, PollFlags)], timeout: impl Into<PollTimeout>) -> Vec<Source> {
+    let mut polled: Vec<_> = sources.iter().map(|&(_, fd, events)| PollFd::new(fd, events)).collect();
+    // An interrupted poll finds nothing ready, and is simply repeated.
+    let _ = poll(&mut polled, timeout);
+    sources.iter().zip(polled).filter(|(_, polled)| polled.any() == Some(true)).map(|(source, _)| source.0).collect()
+}

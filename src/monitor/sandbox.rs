@@ -1,0 +1,104 @@
+//! The two jobs for a sandbox that need a process: making a user namespace, and being PID 1.
+
+use std::fs::File;
+use std::io::{Read, Write, pipe};
+use std::path::Path;
+
+use nix::sched::{setns, unshare};
+use nix::unistd::{ForkResult, Gid, Uid, setgroups, setresgid, setresuid};
+
+use super::protocol::Report;
+use super::{await_daemon, report};
+use crate::base::error::{Context, Result};
+use crate::error;
+use crate::host::mount::enter_empty_root;
+use crate::host::namespace::{Namespace, Setup};
+use crate::host::sys;
+
+const NOBODY: u32 = 65534;
+
+/// Makes the namespaces in one call, so that the new user namespace owns the others. In the pause, the daemon maps its
+/// ids and pins them all.
+pub fn make_user_namespace(setup: &Setup) -> Result<()> {
+    setup.unshare()?;
+    report(&Report::Ready, &[]);
+    await_daemon()?;
+    // Some sysctls can be written only by the namespace's own root.
+    become_user(0)?;
+    setup.apply()?;
+    report(&Report::Ready, &[]);
+    Ok(())
+}
+
+/// Leaves behind PID 1 of a new PID namespace. The pod's containers can see it, so it keeps nothing of the host.
+pub fn start_init(dir: &Path, namespaces: &[Namespace]) -> Result<()> {
+    let open = |namespace: &Namespace| File::open(namespace.pin_in(dir)).context(namespace.pin_in(dir).display());
+    let pins = namespaces.iter().map(open).collect::<Result<Vec<_>>>()?;
+    enter_empty_root()?;
+    for (pin, namespace) in pins.into_iter().zip(namespaces) {
+        setns(pin, namespace.flag()).with_context(|| format!("entering the {} namespace", namespace.name()))?;
+    }
+    unshare(Namespace::Pid.flag()).context("making a PID namespace")?;
+    let (mut verdict, mut tell) = pipe()?;
+    match sys::fork(sys::SingleThreaded::check()?).context("forking the init")? {
+        ForkResult::Child => {
+            drop(verdict);
+            match disarm(namespaces.contains(&Namespace::User)) {
+                Ok(idle) => {
+                    drop(tell);
+                    rest(idle)
+                }
+                Err(error) => {
+                    let _ = tell.write_all(error.message.as_bytes());
+                    std::process::exit(1)
+                }
+            }
+        }
+        ForkResult::Parent { child } => {
+            drop(tell);
+            let mut complaint = String::new();
+            verdict.read_to_string(&mut complaint)?;
+            if !complaint.is_empty() {
+                return Err(error!(Other, "{complaint}"));
+            }
+            report(&Report::Forked(child.as_raw()), &[]);
+            // As long as its parent waits here, the pid cannot come to mean another process.
+            await_daemon()
+        }
+    }
+}
+
+/// Gives up all privilege. Returns a pipe that nobody will ever write to.
+fn disarm(in_user_namespace: bool) -> Result<(std::io::PipeReader, std::io::PipeWriter)> {
+    let idle = pipe()?;
+    nix::unistd::dup2_stdin(&idle.0)?;
+    sys::reap_automatically()?;
+    nix::sys::prctl::set_name(c"belay-init")?;
+    // In a user namespace only root is sure to be mapped, and is nobody to the host.
+    become_user(if in_user_namespace { 0 } else { NOBODY })?;
+    let none = rustix::thread::CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    nix::sys::prctl::set_no_new_privs()?;
+    nix::sys::prctl::set_dumpable(false)?;
+    Ok(idle)
+}
+
+/// The kernel does the reaping, and drops every signal that PID 1 has no handler for, except SIGKILL from the host.
+fn rest((mut idle, _held_open): (std::io::PipeReader, std::io::PipeWriter)) -> ! {
+    // Under an inherited filter, which then stays in force, this is refused.
+    let _ = sys::enter_strict_seccomp();
+    loop {
+        let _ = idle.read(&mut [0]);
+    }
+}
+
+fn become_user(id: u32) -> Result<()> {
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    setgroups(&[])
+        .and_then(|()| setresgid(gid, gid, gid))
+        .and_then(|()| setresuid(uid, uid, uid))
+        .context("changing user")
+}

@@ -1,0 +1,161 @@
+//! Finding and checking the node's CNI config.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::base::error::{Context, Kind, Result};
+use crate::base::text;
+use crate::host::fs;
+use crate::host::process::find_program;
+use crate::{bail, ensure, error};
+
+const SIZE_LIMIT: u64 = 1 << 20;
+/// Oldest first.
+const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+
+/// A plugin's config. Keys that belay does not know are the plugin's own, and are kept.
+pub type Plugin = Map<String, Value>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Network {
+    pub name: String,
+    pub version: String,
+    pub plugins: Vec<Plugin>,
+    pub bin_dirs: Vec<PathBuf>,
+}
+
+impl Network {
+    /// Reads the first config in `conf_dir`. If that one is broken it is not skipped: the next would put pods on the
+    /// wrong network.
+    pub fn load(conf_dir: &Path, bin_dirs: &[PathBuf]) -> Result<Self> {
+        let load = || -> Result<Self> {
+            let first = files_in(conf_dir, &["conf", "conflist", "json"])?.into_iter().next();
+            let path =
+                first.ok_or_else(|| error!(Other, "no .conf, .conflist or .json file in {}", conf_dir.display()))?;
+            let beside =
+                |name: &str| files_in(&conf_dir.join(name), &["conf"])?.iter().map(|path| read_object(path)).collect();
+            let network = Self::from_object(read_object(&path)?, beside).context(path.display())?;
+            let network = Self { bin_dirs: bin_dirs.to_vec(), ..network };
+            for plugin in &network.plugins {
+                network.program(type_of(plugin)).context(path.display())?;
+                // The plugin would fail both ADD and DEL without it.
+                if let Some(ipam) =
+                    plugin.get("ipam").and_then(|ipam| ipam["type"].as_str()).filter(|ipam| !ipam.is_empty())
+                {
+                    network.program(ipam).context(path.display())?;
+                }
+            }
+            Ok(network)
+        };
+        load().context("CNI config").map_err(|error| error.with_kind(Kind::Unavailable))
+    }
+
+    /// Reads one file's contents, without looking at the disk.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        Self::from_object(parse_object(bytes)?, |_| Ok(Vec::new()))
+    }
+
+    /// `beside` gives the plugins in the folder that is named after the network.
+    fn from_object(mut config: Plugin, beside: impl Fn(&str) -> Result<Vec<Plugin>>) -> Result<Self> {
+        let name = config.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
+        let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+        ensure!(is_name, Invalid, "\"name\" must be letters, digits, \"_\", \".\" and \"-\", and is {name:?}");
+        let version = choose_version(&config)?;
+        let only_inlined = config.get("loadOnlyInlinedPlugins") == Some(&Value::Bool(true));
+        // The contents decide the shape, whatever the suffix.
+        let plugins = match config.remove("plugins") {
+            None if config.contains_key("type") => vec![config],
+            inlined => {
+                let inlined = inlined.map(serde_json::from_value::<Vec<Plugin>>).transpose().context("\"plugins\"")?;
+                [inlined.unwrap_or_default(), if only_inlined { Vec::new() } else { beside(&name)? }].concat()
+            }
+        };
+        ensure!(!plugins.is_empty(), Invalid, "it has neither a \"type\" nor any \"plugins\"");
+        for (number, plugin) in (1..).zip(&plugins) {
+            let kind = type_of(plugin);
+            let is_file_name = !kind.is_empty() && !kind.contains(|c: char| c == '/' || c.is_control());
+            ensure!(is_file_name, Invalid, "plugin {number} needs a \"type\" that is a file name, and has {kind:?}");
+        }
+        Ok(Self { name, version, plugins, bin_dirs: Vec::new() })
+    }
+
+    pub fn program(&self, name: &str) -> Result<PathBuf> {
+        find_program(name, &self.bin_dirs).ok_or_else(|| {
+            let dirs: Vec<_> = self.bin_dirs.iter().map(|dir| dir.display().to_string()).collect();
+            error!(Unavailable, "plugin {name:?} is not installed in {}", dirs.join(" or "))
+        })
+    }
+
+    pub fn speaks_at_least(&self, version: &str) -> bool {
+        let rank = |version: &str| VERSIONS.iter().position(|known| *known == version);
+        rank(&self.version) >= rank(version)
+    }
+}
+
+pub fn type_of(plugin: &Plugin) -> &str {
+    plugin.get("type").and_then(Value::as_str).unwrap_or_default()
+}
+
+fn choose_version(config: &Plugin) -> Result<String> {
+    let listed = config.get("cniVersions").and_then(Value::as_array).into_iter().flatten();
+    let offered: Vec<_> = config.get("cniVersion").into_iter().chain(listed).collect();
+    match VERSIONS.iter().rfind(|known| offered.iter().any(|offered| offered == known)) {
+        Some(version) => Ok((*version).to_owned()),
+        None => {
+            let offered = offered.first().map_or("missing".to_owned(), ToString::to_string);
+            bail!(Invalid, "\"cniVersion\" is {offered}; belay supports {}", VERSIONS.join(", "))
+        }
+    }
+}
+
+fn files_in(dir: &Path, suffixes: &[&str]) -> Result<Vec<PathBuf>> {
+    if dir.is_file() {
+        return Ok(Vec::new());
+    }
+    let is_config =
+        |path: &PathBuf| suffixes.iter().any(|suffix| path.extension() == Some(suffix.as_ref())) && !path.is_dir();
+    // Hidden files are editors' locks, macOS's resource forks and installers' drafts.
+    Ok(fs::names_in(dir)?
+        .iter()
+        .filter(|name| !name.starts_with('.'))
+        .map(|name| dir.join(name))
+        .filter(is_config)
+        .collect())
+}
+
+fn read_object(path: &Path) -> Result<Plugin> {
+    parse_object(&fs::read_limited(path, SIZE_LIMIT)?).context(path.display())
+}
+
+fn parse_object(bytes: &[u8]) -> Result<Plugin> {
+    Ok(serde_json::from_str(&text::decode(bytes)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_highest_supported_version_is_chosen() {
+        let config = br#"{"name":"n","type":"t","cniVersion":"0.4.0","cniVersions":["9.9.9","1.0.0","0.3.1"]}"#;
+        assert_eq!(Network::parse(config).unwrap().version, "1.0.0");
+    }
+
+    #[test]
+    fn a_broken_config_is_refused_with_its_cause() {
+        for (config, cause) in [
+            ("{\n\"name\":\"n\",}", "line 2 column 12"),
+            (r#"{"name":"../n","type":"t","cniVersion":"1.0.0"}"#, "\"name\""),
+            (r#"{"name":"n","type":"t"}"#, "\"cniVersion\" is missing"),
+            (r#"{"name":"n","type":"t","cniVersion":"0.2.0"}"#, "is \"0.2.0\""),
+            (r#"{"name":"n","cniVersion":"1.0.0","plugins":[]}"#, "neither"),
+            (r#"{"name":"n","cniVersion":"1.0.0","plugins":[{"type":"t"},{"type":"../sh"}]}"#, "plugin 2"),
+        ] {
+            let message = Network::parse(config.as_bytes()).unwrap_err().message;
+            assert!(message.contains(cause), "{config}: {message}");
+        }
+    }
+}

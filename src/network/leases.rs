@@ -1,0 +1,58 @@
+//! The lease files of the host-local plugin: one for each address, holding its owner's id.
+
+use std::fs::File;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::config::Network;
+use crate::base::error::{Context, Result};
+use crate::ensure;
+use crate::host::fs;
+
+const DEFAULT_DATA_DIR: &str = "/var/lib/cni/networks";
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Where host-local would keep this network's leases. A plugin that delegates, as flannel does, may use the default
+/// without its config saying so.
+pub fn dirs(network: &Network) -> Vec<PathBuf> {
+    let data_dirs = network.plugins.iter().map(|plugin| {
+        let named =
+            plugin.get("ipam").filter(|ipam| ipam["type"] == "host-local").and_then(|ipam| ipam["dataDir"].as_str());
+        Path::new(named.unwrap_or(DEFAULT_DATA_DIR)).join(&network.name)
+    });
+    data_dirs.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
+pub fn files_in(dir: &Path) -> Result<Vec<PathBuf>> {
+    Ok(fs::names_in(dir)?.iter().filter(|name| name.parse::<IpAddr>().is_ok()).map(|name| dir.join(name)).collect())
+}
+
+/// Takes the lock that host-local holds while it changes leases. Blocks.
+pub fn lock(dir: &Path) -> Result<File> {
+    let path = dir.join("lock");
+    let lock = File::open(&path).context(path.display())?;
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    while lock.try_lock().is_err() {
+        ensure!(Instant::now() < deadline, TimedOut, "another process holds {}", path.display());
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(lock)
+}
+
+/// host-local makes a lease and then writes its owner. Killed in between, it leaves one that no DEL can match.
+pub fn sweep_empty(network: &Network) -> Result<()> {
+    for dir in dirs(network) {
+        let is_empty = |lease: &PathBuf| lease.metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
+        if files_in(&dir)?.iter().any(is_empty) {
+            // Under the lock, an empty lease is not one that is being written.
+            let lock = lock(&dir)?;
+            let swept = files_in(&dir)
+                .and_then(|leases| leases.iter().filter(|l| is_empty(l)).try_for_each(|l| fs::remove_file(l)));
+            // Closing would not do, while a child that is being forked has a copy of the descriptor.
+            lock.unlock()?;
+            swept?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! CNI, run by our own code because belay must control how a plugin ends.
+
+pub mod attachment;
+pub mod config;
+pub mod leases;
+pub mod plugin;
+pub mod result;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use self::config::Network;
+use crate::base::error::Result;
+use crate::base::lock;
+use crate::host::blocking;
+use crate::host::cgroup::Tracker;
+
+/// The pod's interface, by Kubernetes convention.
+pub const INTERFACE: &str = "eth0";
+
+/// The node's CNI settings, and the latest word on whether they are usable.
+pub struct Cni {
+    conf_dir: PathBuf,
+    bin_dirs: Vec<PathBuf>,
+    pub del_timeout: Duration,
+    config_health: Mutex<Option<Result<String>>>,
+    plugin_health: Mutex<Result<()>>,
+}
+
+impl Cni {
+    pub fn new(conf_dir: PathBuf, bin_dirs: Vec<PathBuf>, del_timeout: Duration) -> Arc<Self> {
+        Arc::new(Self {
+            conf_dir,
+            bin_dirs,
+            del_timeout,
+            config_health: Mutex::new(None),
+            plugin_health: Mutex::new(Ok(())),
+        })
+    }
+
+    /// Reads the config from the disk. That is cheaper than a plugin call, and unlike a watch it cannot miss a swapped
+    /// symlink or run out of inotify instances.
+    pub async fn load(self: &Arc<Self>) -> Result<Network> {
+        let cni = self.clone();
+        let loaded = blocking(move || Network::load(&cni.conf_dir, &cni.bin_dirs)).await;
+        let health = loaded.as_ref().map(|network| network.name.clone()).map_err(Clone::clone);
+        if lock(&self.config_health).replace(health.clone()).as_ref() != Some(&health) {
+            match health {
+                Ok(network) => info!(network, "the CNI config is usable"),
+                Err(error) => warn!("the network is not ready: {error}"),
+            }
+        }
+        loaded
+    }
+
+    /// The network's name, or why it is not ready. Does no I/O.
+    pub fn health(&self) -> Result<String> {
+        let name =
+            lock(&self.config_health).clone().unwrap_or_else(|| Err(crate::error!(Unavailable, "not read yet")))?;
+        lock(&self.plugin_health).clone().map(|()| name)
+    }
+
+    /// Keeps `health` current, for ever. The two loops are apart so that a hung STATUS cannot hide a new config.
+    pub async fn follow(self: Arc<Self>, tracker: Tracker) {
+        let (latest, mut changed) = tokio::sync::watch::channel(None);
+        let follow_config = async {
+            loop {
+                let network = self.load().await.ok();
+                latest.send_if_modified(|known| {
+                    *known != network && {
+                        *known = network;
+                        true
+                    }
+                });
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        };
+        let ask_plugins = async {
+            // A STATUS that an earlier daemon left hanging.
+            let _ = tracker.kill().await;
+            loop {
+                let network = changed.borrow_and_update().clone();
+                let health = match network {
+                    Some(network) => plugin::status(&network, &tracker).await,
+                    None => Ok(()),
+                };
+                if std::mem::replace(&mut *lock(&self.plugin_health), health.clone()) != health
+                    && let Err(error) = health
+                {
+                    warn!("the network is not ready: {error}");
+                }
+                let _ = tokio::time::timeout(Duration::from_secs(5), changed.changed()).await;
+            }
+        };
+        tokio::join!(follow_config, ask_plugins);
+    }
+}

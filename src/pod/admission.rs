@@ -1,0 +1,35 @@
+//! What a RunPodSandbox does about the other sandboxes of its pod. Pure, like the machine.
+
+use super::machine::Phase;
+
+/// Another sandbox with the same namespace, name and UID.
+#[derive(Clone, Copy, Debug)]
+pub struct Sibling<Key> {
+    pub key: Key,
+    pub attempt: u32,
+    pub phase: Phase,
+    pub has_same_config: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict<Key> {
+    /// Ask this sandbox to run. One that is being undone will answer "start afresh" when that is over.
+    Join(Key),
+    Conflict(Key),
+    Create {
+        supersedes: Vec<Key>,
+    },
+}
+
+pub fn admit<Key: Copy>(attempt: u32, siblings: &[Sibling<Key>]) -> Verdict<Key> {
+    let namesake =
+        |phases: &[Phase]| siblings.iter().find(|other| other.attempt == attempt && phases.contains(&other.phase));
+    if let Some(live) = namesake(&[Phase::Creating, Phase::Ready]) {
+        return if live.has_same_config { Verdict::Join(live.key) } else { Verdict::Conflict(live.key) };
+    }
+    if let Some(ending) = namesake(&[Phase::Undoing]) {
+        return Verdict::Join(ending.key);
+    }
+    let outdated = siblings.iter().filter(|other| other.attempt < attempt && other.phase == Phase::Creating);
+    Verdict::Create { supersedes: outdated.map(|other| other.key).collect() }
+}

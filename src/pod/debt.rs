@@ -1,0 +1,181 @@
+//! A started CNI ADD is a debt until DEL succeeds.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, Weak};
+
+use serde_json::Value;
+use tokio::sync::OwnedMutexGuard;
+
+use super::Sandbox;
+use super::machine::Want;
+use super::record::Note;
+use crate::base::error::{Context, Error, Result};
+use crate::base::{failpoint, lock};
+use crate::host::blocking;
+use crate::host::call::Failure;
+use crate::host::cgroup::Tracker;
+use crate::host::namespace::Namespace;
+use crate::network::attachment::Attachment;
+use crate::network::config::type_of;
+use crate::network::plugin::Caller;
+use crate::network::{leases, result};
+use crate::{bail, ensure, error};
+
+/// What the ADD has yielded so far.
+#[derive(Default)]
+pub(super) struct Added {
+    /// The latest plugin's result, as JSON text, which takes a tenth of the memory.
+    result: Option<Box<str>>,
+    pub addresses: Vec<IpAddr>,
+    has_failed: bool,
+}
+
+/// Some plugins key on the pod's namespace and name, so the calls for one name take turns.
+#[derive(Default)]
+pub(super) struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+
+impl Turns {
+    fn of(&self, name: String) -> Arc<tokio::sync::Mutex<()>> {
+        let mut turns = lock(&self.0);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        turns.get(&name).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let turn = Arc::default();
+            turns.insert(name, Arc::downgrade(&turn));
+            turn
+        })
+    }
+}
+
+impl Sandbox {
+    pub(super) async fn cni_add(self: &Arc<Self>) -> Result<()> {
+        let Some(attachment) = &self.record.attachment else { return Ok(()) };
+        let _turn = tokio::select! {
+            turn = self.turn_free_of_debt() => turn?,
+            () = self.token.cancelled() => bail!(Aborted, "cancelled"),
+        };
+        let added = self.add_each(attachment).await;
+        // Set before the turn passes on, so the next create of this name is sure to see it.
+        lock(&self.added).has_failed = added.is_err();
+        added
+    }
+
+    async fn add_each(self: &Arc<Self>, attachment: &Attachment) -> Result<()> {
+        let (tracker, netns) = (self.cni_tracker(), Namespace::Net.pin_in(&self.dir()));
+        let caller = Caller { id: &self.id, attachment, netns: Some(&netns), tracker: &tracker, witness: &self.plugin };
+        let mut previous = None;
+        for (position, plugin) in attachment.network.plugins.iter().enumerate() {
+            ensure!(!self.token.is_cancelled(), Aborted, "cancelled");
+            lock(&self.trail).begin_part(format!("CNI ADD ({})", type_of(plugin)));
+            self.mark(move |progress| progress.owed = position + 1).await?;
+            let add = async {
+                match caller.add(plugin, previous.as_ref(), &self.token).await {
+                    Err(Failure { error, started: false }) => {
+                        self.mark(move |progress| progress.owed = position).await.and(Err(error))
+                    }
+                    added => Ok(added?),
+                }
+            };
+            let result = failpoint::around("cni.add", &self.id, add).await?;
+            self.remember_result(&result);
+            let note = Note::CniResult(result.clone());
+            self.blocking(move |this| this.file().append(&note)).await?;
+            previous = Some(result);
+        }
+        previous.as_ref().map_or(Ok(()), result::require_address)?;
+        ensure!(!self.token.is_cancelled(), Aborted, "cancelled");
+        tracker.dismiss().await
+    }
+
+    /// A late DEL for an earlier sandbox of this name could undo our ADD, so its debt is settled first.
+    async fn turn_free_of_debt(self: &Arc<Self>) -> Result<OwnedMutexGuard<()>> {
+        loop {
+            let turn = self.take_turn().await;
+            let Some(debtor) = self.all.namesakes(self.metadata()).into_iter().find(|other| other.is_debtor()) else {
+                return Ok(turn);
+            };
+            drop(turn);
+            lock(&self.trail).begin_part(format!("the wait for the CNI DEL of {}", debtor.id.short()));
+            if let Err(error) = debtor.ask(Want::Settle).answer().await
+                && debtor.is_debtor()
+            {
+                bail!(Unavailable, "an earlier sandbox of this name still owes its DEL: {error}");
+            }
+        }
+    }
+
+    async fn take_turn(&self) -> OwnedMutexGuard<()> {
+        let turn = self.all.turns.of(self.name());
+        match turn.clone().try_lock_owned() {
+            Ok(turn) => turn,
+            Err(_) => {
+                lock(&self.trail).begin_part("the wait for another CNI call of this name".into());
+                turn.lock_owned().await
+            }
+        }
+    }
+
+    pub fn is_debtor(&self) -> bool {
+        let (owed, has_failed) = (lock(&self.progress).owed, lock(&self.added).has_failed);
+        owed > 0 && (has_failed || self.view().cause.is_some())
+    }
+
+    pub(super) async fn cni_del(self: &Arc<Self>) -> Result<()> {
+        let tracker = self.cni_tracker();
+        // A descendant of the ADD could otherwise allocate after the DEL.
+        tracker.kill().await?;
+        let owed = lock(&self.progress).owed;
+        if owed == 0 {
+            return Ok(());
+        }
+        let _turn = self.take_turn().await;
+        let attachment = match &self.record.attachment {
+            Some(saved) => saved,
+            // The record was damaged, and today's config is the best guess at what it said.
+            None => &Attachment::new(self.all.cni.load().await?, &self.id, &self.record.config)?,
+        };
+        let deleted = self.del_each(attachment, owed, &tracker).await;
+        tracker.dismiss().await?;
+        let network = attachment.network.clone();
+        let swept = failpoint::around("cni.sweep", &self.id, blocking(move || leases::sweep_empty(&network))).await;
+        deleted.and(swept)?;
+        *lock(&self.added) = Added::default();
+        self.blocking(|this| {
+            this.try_set_progress(|progress| progress.owed = 0);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Every plugin that was started gets its DEL, even after one has failed.
+    async fn del_each(&self, attachment: &Attachment, owed: usize, tracker: &Tracker) -> Result<()> {
+        let netns = Namespace::Net.is_pinned_in(&self.dir()).then(|| Namespace::Net.pin_in(&self.dir()));
+        let caller = Caller { id: &self.id, attachment, netns: netns.as_deref(), tracker, witness: &self.plugin };
+        let added = lock(&self.added).result.as_ref().and_then(|result| serde_json::from_str(result).ok());
+        let mut failures: Vec<Error> = Vec::new();
+        for plugin in attachment.network.plugins.iter().take(owed).rev() {
+            let action = format!("CNI DEL ({})", type_of(plugin));
+            lock(&self.trail).begin_part(action.clone());
+            let del = caller.del(plugin, added.as_ref(), self.all.cni.del_timeout);
+            let deleted = failpoint::around("cni.del", &self.id, del).await;
+            lock(&self.trail).end(deleted.as_ref().err());
+            failures.extend(deleted.context(action).err());
+        }
+        let failures: Vec<_> = failures.into_iter().map(|failure| failure.message).collect();
+        if failures.is_empty() { Ok(()) } else { Err(error!(Other, "{}", failures.join("; "))) }
+    }
+
+    pub(super) fn remember_result(&self, result: &Value) {
+        let mut added = lock(&self.added);
+        (added.result, added.addresses) =
+            (Some(result.to_string().into()), result::addresses(result).unwrap_or_default());
+    }
+
+    pub(super) fn is_networked(&self) -> bool {
+        self.isolation.has_own(Namespace::Net)
+    }
+
+    fn cni_tracker(&self) -> Tracker {
+        self.node().cgroups.tracker(&format!("{}-cni", self.id))
+    }
+}

@@ -1,0 +1,227 @@
+//! Which namespaces a pod gets, making them, and the init of a shared PID namespace.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Sandbox;
+use crate::base::api::{IdMapping, NamespaceMode, NamespaceOption, PodSandboxConfig, UserNamespace};
+use crate::base::error::{Context, Result};
+use crate::base::lock;
+use crate::host::fs::{self, Owner};
+use crate::host::mount;
+use crate::host::namespace::{Namespace, Setup};
+use crate::host::process::{Identity, Process};
+use crate::monitor::client::Monitor;
+use crate::monitor::protocol::{Order, Report};
+use crate::{bail, ensure, error};
+
+const MONITOR_TIMEOUT: Duration = Duration::from_secs(60);
+const FIELD: &str = "linux.security_context.namespace_options";
+
+#[derive(Clone, Debug, Default)]
+pub struct Isolation {
+    setup: Setup,
+    pub shares_pids: bool,
+    /// Users, then groups.
+    id_maps: Option<[IdMapping; 2]>,
+}
+
+pub fn namespace_options(config: &PodSandboxConfig) -> Option<&NamespaceOption> {
+    config.linux.as_ref()?.security_context.as_ref()?.namespace_options.as_ref()
+}
+
+impl Isolation {
+    pub fn of(config: &PodSandboxConfig) -> Result<Self> {
+        let options = namespace_options(config).cloned().unwrap_or_default();
+        let mode = |name: &str, value: i32| match NamespaceMode::try_from(value) {
+            Ok(NamespaceMode::Target) | Err(_) => bail!(Invalid, "{FIELD}.{name}: {value} is not a mode for a sandbox"),
+            Ok(mode) => Ok(mode),
+        };
+        let (network, ipc, pid) =
+            (mode("network", options.network)?, mode("ipc", options.ipc)?, mode("pid", options.pid)?);
+        let id_maps = options
+            .userns_options
+            .as_ref()
+            .map(id_maps)
+            .transpose()
+            .context(format!("{FIELD}.userns_options"))?
+            .flatten();
+        let shares_with_host = [network, ipc, pid].contains(&NamespaceMode::Node);
+        ensure!(
+            id_maps.is_none() || !shares_with_host,
+            Invalid,
+            "{FIELD}: a pod with a user namespace cannot share the host's network, IPC or PIDs"
+        );
+
+        let own_network = network != NamespaceMode::Node;
+        let own = [
+            (Namespace::User, id_maps.is_some()),
+            (Namespace::Net, own_network),
+            // The host's addresses go with the host's name.
+            (Namespace::Uts, own_network),
+            (Namespace::Ipc, ipc != NamespaceMode::Node),
+        ];
+        let namespaces: Vec<_> =
+            own.into_iter().filter_map(|(namespace, is_own)| is_own.then_some(namespace)).collect();
+        let mut sysctls = BTreeMap::new();
+        if own_network {
+            // Any user may bind low ports and ping, so containers need fewer capabilities.
+            let last_group = id_maps.as_ref().map_or(i32::MAX as u32, |[_, groups]| groups.length - 1);
+            sysctls.insert("net/ipv4/ip_unprivileged_port_start".to_owned(), "0".to_owned());
+            sysctls.insert("net/ipv4/ping_group_range".to_owned(), format!("0 {last_group}"));
+        }
+        for (name, value) in config.linux.iter().flat_map(|linux| &linux.sysctls) {
+            sysctls.insert(sysctl_path(name, &namespaces).context("linux.sysctls")?, value.clone());
+        }
+        let hostname = (own_network && !config.hostname.is_empty()).then(|| config.hostname.clone());
+        let setup = Setup { namespaces, hostname, sysctls: sysctls.into_iter().collect() };
+        Ok(Self { setup, shares_pids: pid == NamespaceMode::Pod, id_maps })
+    }
+
+    pub fn has_own(&self, namespace: Namespace) -> bool {
+        self.setup.namespaces.contains(&namespace)
+    }
+
+    pub fn pinned(&self) -> Vec<Namespace> {
+        self.setup.namespaces.iter().copied().chain(self.shares_pids.then_some(Namespace::Pid)).collect()
+    }
+
+    /// The host's ids for the pod's root, if it has a user namespace.
+    pub fn root(&self) -> Option<Owner> {
+        self.id_maps.as_ref().map(|[users, groups]| (users.host_id, groups.host_id))
+    }
+}
+
+fn id_maps(options: &UserNamespace) -> Result<Option<[IdMapping; 2]>> {
+    let is_whole =
+        |ids: &IdMapping| ids.container_id == 0 && ids.length > 0 && ids.host_id.checked_add(ids.length).is_some();
+    match (NamespaceMode::try_from(options.mode), &options.uids[..], &options.gids[..]) {
+        (Ok(NamespaceMode::Node), [], []) => Ok(None),
+        (Ok(NamespaceMode::Node), ..) => bail!(Invalid, "mode NODE takes no mappings"),
+        (Ok(NamespaceMode::Pod), [users], [groups]) if is_whole(users) && is_whole(groups) => {
+            Ok(Some([*users, *groups]))
+        }
+        (Ok(NamespaceMode::Pod), ..) => {
+            bail!(Invalid, "uids and gids must each be one range that starts at container id 0")
+        }
+        _ => bail!(Invalid, "the mode must be POD or NODE"),
+    }
+}
+
+/// A sysctl's path below `/proc/sys`, provided that it belongs to one of `namespaces`.
+fn sysctl_path(name: &str, namespaces: &[Namespace]) -> Result<String> {
+    // The first separator tells the style. In the dotted one, a slash stands for a dot in an interface's name.
+    let is_dotted = name.chars().find(|c| ['.', '/'].contains(c)) == Some('.');
+    let swap = |c| {
+        if c == '.' {
+            '/'
+        } else if c == '/' {
+            '.'
+        } else {
+            c
+        }
+    };
+    let path: String = if is_dotted { name.chars().map(swap).collect() } else { name.to_owned() };
+    let parts: Vec<_> = path.split('/').collect();
+    let is_name = |part: &&str| !["", ".", ".."].contains(part) && !part.contains(char::is_control);
+    let namespace = match parts[..] {
+        _ if !parts.iter().all(is_name) => bail!(Invalid, "{name:?} is not a sysctl's name"),
+        ["net", _, ..] => Namespace::Net,
+        ["kernel", "hostname" | "domainname"] => Namespace::Uts,
+        ["fs", "mqueue", _] | ["kernel", "sem"] => Namespace::Ipc,
+        ["kernel", leaf] if leaf.starts_with("shm") || leaf.starts_with("msg") => Namespace::Ipc,
+        ["user", _] => Namespace::User,
+        _ => bail!(Invalid, "{name:?} belongs to no namespace, and would change the whole host"),
+    };
+    ensure!(
+        namespaces.contains(&namespace),
+        Invalid,
+        "{name:?} needs the pod to have its own {} namespace",
+        namespace.name()
+    );
+    Ok(path)
+}
+
+impl Sandbox {
+    pub(super) async fn make_namespaces(self: &Arc<Self>) -> Result<()> {
+        let Some(id_maps) = self.isolation.id_maps else {
+            return self
+                .blocking(|this| this.make_dir().and_then(|()| this.isolation.setup.make_and_pin(&this.dir())))
+                .await;
+        };
+        let monitor = self.launch(Order::UserNamespace(self.isolation.setup.clone())).await?;
+        self.report_of(&monitor).await?;
+        let pid = monitor.pid();
+        self.blocking(move |this| {
+            for (file, IdMapping { host_id, length, .. }) in ["uid_map", "gid_map"].into_iter().zip(id_maps) {
+                std::fs::write(format!("/proc/{pid}/{file}"), format!("0 {host_id} {length}")).context(file)?;
+            }
+            this.make_dir()?;
+            this.isolation.setup.pin(pid, &this.dir())
+        })
+        .await?;
+        monitor.go_on().await?;
+        self.report_of(&monitor).await.map(drop)
+    }
+
+    pub(super) async fn remove_namespaces(self: &Arc<Self>) -> Result<()> {
+        self.tracker().kill().await?;
+        self.blocking(|this| mount::remove_dir(&this.dir())).await
+    }
+
+    pub(super) async fn start_init(self: &Arc<Self>) -> Result<()> {
+        // Joining the user namespace ends the right to join anything else, so it comes last.
+        let namespaces = self.isolation.setup.namespaces.iter().rev().copied().collect();
+        let monitor = self.launch(Order::Init { dir: self.dir(), namespaces }).await?;
+        let Report::Forked(pid) = self.report_of(&monitor).await? else {
+            bail!(Other, "the monitor did not report the init")
+        };
+        self.blocking(move |this| {
+            let init = Process::open(pid)?.zip(Identity::of(pid)?);
+            let (process, identity) = init.ok_or_else(|| error!(Other, "the init died at once"))?;
+            *lock(&this.init) = Some(Arc::new(process));
+            Namespace::Pid.pin(pid, &this.dir())?;
+            this.set_progress(|progress| progress.init = Some(identity))
+        })
+        .await?;
+        monitor.go_on().await
+    }
+
+    pub(super) async fn stop_init(&self) -> Result<()> {
+        self.tracker().kill().await?;
+        *lock(&self.init) = None;
+        Ok(())
+    }
+
+    fn make_dir(&self) -> Result<()> {
+        fs::make_dir_for(&self.dir(), 0o700, self.isolation.root())
+    }
+
+    async fn launch(&self, order: Order) -> Result<Monitor> {
+        Monitor::launch(&self.node().monitor, &self.id, &self.tracker(), order, &[]).await
+    }
+
+    async fn report_of(&self, monitor: &Monitor) -> Result<Report> {
+        tokio::select! {
+            report = monitor.report() => Ok(report?.0),
+            () = self.token.cancelled() => bail!(Aborted, "cancelled"),
+            () = tokio::time::sleep(MONITOR_TIMEOUT) => bail!(TimedOut, "the monitor did not answer within {MONITOR_TIMEOUT:?}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sysctl_stays_inside_the_pods_namespaces() {
+        let path = |name| sysctl_path(name, &[Namespace::Net]).ok();
+        assert_eq!(path("net.ipv4.conf.eth0/100.rp_filter").unwrap(), "net/ipv4/conf/eth0.100/rp_filter");
+        assert_eq!(path("net/ipv4/conf/eth0.100/rp_filter").unwrap(), "net/ipv4/conf/eth0.100/rp_filter");
+        for name in ["net.//.kernel.panic", "net/../kernel/panic", "kernel.panic", "kernel.shmmax", "net", ""] {
+            assert_eq!(path(name), None, "{name}");
+        }
+    }
+}

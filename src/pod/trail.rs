@@ -1,0 +1,87 @@
+//! A sandbox's timeline: what was done when, how long it took, and how it ended. It lives in memory, and is bounded.
+
+use std::borrow::Cow;
+use std::time::{Duration, Instant};
+
+use super::machine::Step;
+use crate::base::error::Error;
+
+/// The create's entries are kept; of endless retries, only the latest.
+const KEPT_FIRST: usize = 16;
+const KEPT: usize = 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Acquire,
+    Release,
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub verb: Verb,
+    pub step: Step,
+    /// A part of the step, such as one plugin's call.
+    pub detail: Option<Box<str>>,
+    pub began: Instant,
+    /// `None` while it runs.
+    pub took: Option<Duration>,
+    pub error: Option<Box<str>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Trail {
+    pub entries: Vec<Entry>,
+    /// What the create's callers were told, if it did not succeed.
+    pub create_error: Option<Error>,
+    pub retry_at: Option<Instant>,
+    latest: Option<(Verb, Step)>,
+}
+
+impl Entry {
+    pub fn action(&self) -> Cow<'_, str> {
+        match (&self.detail, self.verb) {
+            (Some(detail), _) => Cow::Borrowed(detail),
+            (None, Verb::Acquire) => format!("set-up of {}", self.step.name()).into(),
+            (None, Verb::Release) => format!("release of {}", self.step.name()).into(),
+        }
+    }
+}
+
+impl Trail {
+    pub(super) fn begin(&mut self, verb: Verb, step: Step, is_needed: bool) {
+        (self.latest, self.retry_at) = (Some((verb, step)), None);
+        if is_needed && (verb, step) != (Verb::Acquire, Step::Containers) {
+            self.push(verb, step, None);
+        }
+    }
+
+    /// Names the part of the current step that starts now.
+    pub(super) fn begin_part(&mut self, detail: String) {
+        match (self.entries.last_mut(), self.latest) {
+            (Some(unnamed @ Entry { detail: None, took: None, .. }), _) => unnamed.detail = Some(detail.into()),
+            (_, Some((verb, step))) => {
+                self.end(None);
+                self.push(verb, step, Some(detail.into()));
+            }
+            (_, None) => {}
+        }
+    }
+
+    pub(super) fn end(&mut self, error: Option<&Error>) {
+        if let Some(entry) = self.entries.last_mut().filter(|entry| entry.took.is_none()) {
+            entry.took = Some(entry.began.elapsed());
+            entry.error = error.map(|error| error.message.as_str().into());
+        }
+    }
+
+    pub fn latest_action(&self) -> String {
+        self.entries.last().map_or("start".into(), |entry| entry.action().into_owned())
+    }
+
+    fn push(&mut self, verb: Verb, step: Step, detail: Option<Box<str>>) {
+        if self.entries.len() == KEPT {
+            self.entries.remove(KEPT_FIRST);
+        }
+        self.entries.push(Entry { verb, step, detail, began: Instant::now(), took: None, error: None });
+    }
+}
