@@ -146,7 +146,9 @@ impl Pull {
                     }
                 }
                 let blob = &layer.blob;
-                return self.repository.with_any_host(|endpoint| async move { endpoint.confirm(blob).await }).await;
+                let confirm = self.repository.with_any_host(|endpoint| async move { endpoint.confirm(blob).await });
+                // Some caches and signed URLs serve a GET, and refuse the HEAD that asks about it.
+                return if confirm.await.is_ok() { Ok(()) } else { self.clone().download(layer.clone()).await };
             }
         };
         obtain.await.with_context(|| format!("layer {}", layer.blob.digest))

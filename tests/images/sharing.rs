@@ -121,6 +121,8 @@ fn a_shared_layer_is_fetched_once_and_freed_with_its_last_image() {
         belay.pull(&registry.push("two", &two)).await?;
         assert_eq!(registry.requests(&format!("GET {}", one.layers[0].digest)).len(), 1);
         belay.pull(&Registry::start(node).await?.push("two", &two)).await?;
+        let _no_head = registry.on("HEAD", Fault::Reply(Reply::new(405, "")));
+        belay.pull(&registry.push("three", &two)).await?;
         assert_eq!(stored(&belay, "layers")?.len(), 3);
         belay.remove_image(one.id()).await?;
         assert_eq!(stored(&belay, "layers")?.len(), 2);
