@@ -1,5 +1,7 @@
 //! hack/bench-delete: how long a pod that is stuck while it starts stays in the API after its deletion.
 
+use std::fs::File;
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -7,6 +9,7 @@ use tokio::task::JoinHandle;
 
 use super::{Cluster, Manifest, StuckPod};
 use crate::cni::Network;
+use crate::daemon::Daemon;
 use crate::image::Image;
 use crate::node::Node;
 use crate::registry::Registry;
@@ -46,7 +49,7 @@ async fn measure(node: &Node, options: &Options) -> Result<()> {
     let cluster = Cluster::start(node).await?;
     let runtime = match options.runtime {
         Runtime::Belay => cluster.belay().start().await?,
-        Runtime::Containerd => crate::rivals::containerd(node).await?.start().await?,
+        Runtime::Containerd => containerd(node).await?,
     };
     let registry = Registry::start(node).await?;
     let busybox = registry.push("busybox", &Image::busybox()?.build());
@@ -67,6 +70,14 @@ async fn measure(node: &Node, options: &Options) -> Result<()> {
         println!("| {name} | {kind} | {} |", summarize(times, options.cap));
     }
     Ok(())
+}
+
+/// containerd downloads three layers at a time in all, which would queue the tries that overlap.
+async fn containerd(node: &Node) -> Result<Daemon> {
+    let launcher = crate::rivals::containerd(node).await?;
+    let mut config = File::options().append(true).open(node.dir.join("containerd.toml"))?;
+    writeln!(config, "\n[plugins.'io.containerd.transfer.v1.local']\nmax_concurrent_downloads = 100")?;
+    launcher.start().await
 }
 
 async fn start(options: &Options, stick: impl AsyncFn(u32) -> Result<StuckPod>) -> Result<Vec<Try>> {

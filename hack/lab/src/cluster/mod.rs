@@ -148,6 +148,8 @@ async fn api_server(node: &Node, dir: &Path, pki: &Pki, admin: &Credential) -> R
             "service-cluster-ip-range=10.96.0.0/24",
             "kubelet-preferred-address-types=InternalIP",
             "allow-privileged",
+            // With an etcd as old as conda-forge's, this one does nothing but fill the log with timeouts.
+            "feature-gates=SizeBasedListCostEstimate=false",
         ])
         .flag("advertise-address", ADDRESS)
         .flag("client-ca-file", pki.authority())

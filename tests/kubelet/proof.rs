@@ -1,0 +1,138 @@
+//! What counts as proof of a deletion, and what the watch costs.
+
+use belay_lab::cluster::{Cluster, NODE_NAME, Pod, SERVER};
+use belay_lab::prelude::*;
+
+use crate::doubt;
+use crate::relay::Relay;
+use crate::slow::{SOURCE, SlowCreate, bound_pod, config_of, watches, watches_exceed};
+
+#[derive(Clone, Copy, Debug)]
+enum End {
+    Graceful,
+    Forced,
+    Replaced,
+    Finished,
+}
+
+const ENDS: [End; 4] = [End::Graceful, End::Forced, End::Replaced, End::Finished];
+
+impl End {
+    async fn pod(self, cluster: &Cluster<'_>, prefix: &str) -> Result<Pod> {
+        bound_pod(cluster, &format!("{prefix}-{self:?}").to_lowercase()).await
+    }
+
+    async fn befall(self, cluster: &Cluster<'_>, pod: &Pod) -> Result<()> {
+        match self {
+            Self::Graceful => pod.delete().await,
+            Self::Forced => pod.force_delete().await,
+            Self::Replaced => {
+                pod.force_delete().await?;
+                bound_pod(cluster, &pod.name).await.map(drop)
+            }
+            Self::Finished => cluster
+                .patch(&format!("{}/status", pod.path()), &json!({"status": {"phase": "Failed"}}))
+                .await
+                .map(drop),
+        }
+    }
+}
+
+#[test]
+fn only_proof_cancels_a_slow_create() {
+    on_node(async |node| {
+        let cluster = &Cluster::start(node).await?;
+        scenario!(each_end_aborts_its_own_create_over_one_connection(node, cluster))?;
+        scenario!(a_pod_that_ended_before_its_create_is_caught(node, cluster))?;
+        scenario!(static_crictl_and_ready_pods_are_left_alone(node, cluster))?;
+        scenario!(doctor_checks_the_credential_and_the_name(cluster))?;
+        doubt::cancels_nothing(node, cluster).await
+    });
+}
+
+async fn each_end_aborts_its_own_create_over_one_connection(node: &Node, cluster: &Cluster<'_>) -> Result<()> {
+    let (relay, kubeconfig) = (Relay::opened()?, node.dir.join("relayed.conf"));
+    cluster.pki.issue_for_node(NODE_NAME).await?.write_kubeconfig(&kubeconfig, &relay.address)?;
+    let mut belay = cluster.belay().flag("--kubeconfig", kubeconfig).start().await?;
+    assert_eq!(relay.accepted(), 0, "nothing is slow yet");
+
+    let bystander = SlowCreate::start(node, &belay, &config_of(&bound_pod(cluster, "bystander").await?)).await?;
+    let mut doomed = Vec::new();
+    for end in ENDS {
+        let pod = end.pod(cluster, "during").await?;
+        doomed.push((end, SlowCreate::start(node, &belay, &config_of(&pod)).await?, pod));
+    }
+    watches_exceed(cluster, 0).await?;
+    relay.settles_at(1).await?;
+    for (end, create, pod) in doomed {
+        end.befall(cluster, &pod).await?;
+        create.aborts().await.with_context(|| format!("{end:?}"))?;
+    }
+    let id = bystander.succeeds(&belay).await?;
+    relay.settles_at(0).await?;
+
+    let listed: Vec<String> = belay.list().await?.into_iter().map(|sandbox| sandbox.id).collect();
+    assert_eq!(listed, [id], "an aborted create leaves no sandbox");
+    assert_eq!(doubt::complaints(&belay.log()), [""; 0]);
+    belay.sweep_clean().await?;
+    belay.terminate().await
+}
+
+/// The Node authorizer and an administrator's credential get different answers about a pod that is gone.
+async fn a_pod_that_ended_before_its_create_is_caught(node: &Node, cluster: &Cluster<'_>) -> Result<()> {
+    for (prefix, kubeconfig) in [("node", &cluster.node_kubeconfig), ("admin", &cluster.admin_kubeconfig)] {
+        let mut belay = cluster.belay().flag("--kubeconfig", kubeconfig).start().await?;
+        let mut pods = Vec::new();
+        for end in ENDS {
+            let pod = end.pod(cluster, prefix).await?;
+            end.befall(cluster, &pod).await?;
+            pods.push(pod);
+        }
+        let _add = node.cni.hold("ADD:after");
+        let calls: Vec<_> = pods.iter().map(|pod| (pod, belay.run(&config_of(pod)))).collect();
+        for (pod, call) in calls {
+            call.await.refused(Code::Aborted, &[&pod.name, "pod was deleted"])?;
+        }
+        belay.clean().await?;
+        belay.terminate().await?;
+    }
+    Ok(())
+}
+
+async fn static_crictl_and_ready_pods_are_left_alone(node: &Node, cluster: &Cluster<'_>) -> Result<()> {
+    let mut belay = cluster.belay().start().await?;
+    let (mirror, namesake) = (bound_pod(cluster, "static").await?, bound_pod(cluster, "crictl").await?);
+    let (running, witness) = (bound_pod(cluster, "running").await?, bound_pod(cluster, "witness").await?);
+    let ready = belay.run(&config_of(&running)).await?;
+    let from_file = SlowCreate::start(node, &belay, &config_of(&mirror).annotation(SOURCE, "file")).await?;
+    let by_hand = SlowCreate::start(node, &belay, &config_of(&namesake).with(|pod| pod.annotations.clear())).await?;
+    let before = watches(cluster)?;
+    let from_api = SlowCreate::start(node, &belay, &config_of(&witness)).await?;
+    watches_exceed(cluster, before).await?;
+
+    // The witness goes last, so its abort shows that belay has seen the others go.
+    for pod in [&mirror, &namesake, &running, &witness] {
+        pod.force_delete().await?;
+    }
+    from_api.aborts().await?;
+    from_file.succeeds(&belay).await?;
+    by_hand.succeeds(&belay).await?;
+    assert!(belay.is_ready(&ready).await?);
+    belay.sweep_clean().await?;
+    belay.terminate().await
+}
+
+async fn doctor_checks_the_credential_and_the_name(cluster: &Cluster<'_>) -> Result<()> {
+    let refusal = async |kubeconfig, name| match belay::kube::check(kubeconfig, name).await {
+        Ok(()) => String::new(),
+        Err(problem) => problem.message,
+    };
+    assert_eq!(refusal(&cluster.node_kubeconfig, "Node-A").await, "");
+    for (kubeconfig, causes) in
+        [(&cluster.node_kubeconfig, [SERVER, "403"]), (&cluster.admin_kubeconfig, ["no node", "typo"])]
+    {
+        let said = refusal(kubeconfig, "typo").await;
+        assert!(causes.iter().chain(&["--node-name"]).all(|cause| said.contains(cause)), "{said}");
+    }
+    Ok(())
+}
