@@ -3,11 +3,12 @@
 mod config;
 mod instance;
 mod logging;
+mod manual;
 mod serve;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::config::Options;
 use crate::base::error::Result;
@@ -23,7 +24,11 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the daemon
-    Serve(Options),
+    Serve(Box<Options>),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, as roff
+    Man,
 }
 
 pub fn main() -> ExitCode {
@@ -39,5 +44,15 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(options) => serve::serve(options.resolve()?),
+        Command::Completions { shell } => print(&manual::completions(shell, Cli::command())?),
+        Command::Man => print(&manual::man(Cli::command())?),
+    }
+}
+
+/// A reader that has had enough, as `head` has, is no error.
+fn print(text: &str) -> Result<()> {
+    match std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
     }
 }
