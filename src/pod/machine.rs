@@ -62,6 +62,27 @@ pub enum Goal {
     Remove,
 }
 
+/// What a record says of its sandbox, for the next daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    Creating,
+    Ready,
+    Stopped,
+    Removing,
+}
+
+impl Stage {
+    /// What acquiring or releasing [`Step::Commit`] writes.
+    pub fn heading_for(goal: Goal) -> Self {
+        match goal {
+            Goal::Run => Self::Ready,
+            Goal::Stop => Self::Stopped,
+            Goal::Remove => Self::Removing,
+        }
+    }
+}
+
 /// Why a sandbox's token fired. The first cause is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cause {
@@ -170,9 +191,13 @@ impl Machine {
     }
 
     /// A sandbox that an earlier daemon left. It may hold anything, since a release looks at the host.
-    pub fn recover(goal: Goal) -> (Self, Vec<Effect>) {
+    pub fn recover(stage: Stage, is_intact: bool) -> (Self, Vec<Effect>) {
         let mut machine = Self::resting(Steps::ALL);
-        let effects = if goal == Goal::Run { Vec::new() } else { machine.end(goal, Cause::Recovered) };
+        let effects = match stage {
+            Stage::Ready if is_intact => Vec::new(),
+            Stage::Ready | Stage::Stopped => machine.end(Goal::Stop, Cause::Recovered),
+            Stage::Creating | Stage::Removing => machine.end(Goal::Remove, Cause::Recovered),
+        };
         (machine, effects)
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::Sandbox;
-use super::machine::Goal;
+use super::machine::Stage;
 use crate::base::api::{LinuxContainerResources, PodSandboxConfig};
 use crate::base::error::Result;
 use crate::base::lock;
@@ -38,15 +38,6 @@ pub(super) struct Progress {
     pub owed: usize,
     pub holds_parent: bool,
     pub init: Option<Identity>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Stage {
-    Creating,
-    Ready,
-    Stopped,
-    Removing,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,7 +95,7 @@ impl Sandbox {
     }
 
     pub(super) async fn mark_ending(self: &Arc<Self>) -> Result<()> {
-        let stage = if self.view().goal == Goal::Remove { Stage::Removing } else { Stage::Stopped };
+        let stage = Stage::heading_for(self.view().goal);
         self.blocking(move |this| {
             this.try_set_progress(|progress| progress.stage = stage);
             Ok(())

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tracing::{Span, error};
 
 use super::isolation::Isolation;
-use super::machine::{Goal, Machine};
-use super::record::{Intent, Note, Progress, Record, Stage};
+use super::machine::{Machine, Stage};
+use super::record::{Intent, Note, Progress, Record};
 use super::{Pods, Sandbox, owner};
 use crate::base::api::{PodSandboxConfig, PodSandboxMetadata};
 use crate::base::error::{Kind, Result};
@@ -61,15 +61,11 @@ impl Pods {
         if let Some(parent) = parent.as_mut().filter(|_| progress.holds_parent) {
             self.node.cgroups.reclaim(&id, parent);
         }
-        let (sandbox, mailbox) = Sandbox::new(self, id, record, isolation, &Machine::recover(Goal::Stop).0);
+        let (sandbox, mailbox) = Sandbox::new(self, id, record, isolation, &Machine::recover(progress.stage, false).0);
         (*lock(&sandbox.progress), *lock(&sandbox.parent)) = (progress, parent);
         let is_current = |note: &Note| progress.owed > 0 || !matches!(note, Note::CniResult(_));
         notes.into_iter().filter(is_current).for_each(|note| sandbox.take_note(note));
-        let start = Machine::recover(match progress.stage {
-            Stage::Ready if same_boot && sandbox.resume() => Goal::Run,
-            Stage::Ready | Stage::Stopped => Goal::Stop,
-            Stage::Creating | Stage::Removing => Goal::Remove,
-        });
+        let start = Machine::recover(progress.stage, same_boot && sandbox.resume());
         sandbox.publish(&start.0);
         lock(&self.index).insert(sandbox.id.clone(), sandbox.clone());
         move || owner::spawn(sandbox, start, mailbox)

@@ -6,8 +6,7 @@
 use std::sync::Arc;
 
 use super::Sandbox;
-use super::machine::Step;
-use super::record::Stage;
+use super::machine::{Stage, Step};
 use crate::base::error::Result;
 
 impl Sandbox {
