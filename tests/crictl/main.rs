@@ -1,6 +1,8 @@
 //! belay as people drive it: through crictl, taken from PATH.
 
+mod inspection;
 mod pods;
+mod streaming;
 
 use std::path::PathBuf;
 
@@ -9,8 +11,12 @@ use belay_lab::wait::patience;
 
 /// Runs `crictl ARGUMENTS` as a shell line against this daemon, and returns its output.
 async fn crictl(belay: &Daemon, arguments: impl AsRef<str>) -> Result<String> {
+    sh(crictl_line(belay, arguments)).await
+}
+
+fn crictl_line(belay: &Daemon, arguments: impl AsRef<str>) -> String {
     let (endpoint, timeout) = (format!("unix://{}", belay.socket.display()), patience().as_secs());
-    sh(format!("crictl -r {endpoint} -i {endpoint} --timeout {timeout}s {}", arguments.as_ref())).await
+    format!("crictl -r {endpoint} -i {endpoint} --timeout {timeout}s {}", arguments.as_ref())
 }
 
 /// Writes a pod config for `crictl runp`.

@@ -18,6 +18,7 @@ pub mod process;
 pub mod registry;
 pub mod request;
 pub mod rivals;
+pub mod terminal;
 pub mod wait;
 
 /// CRI v1 types and clients.
