@@ -19,7 +19,7 @@ use crate::host::layout::Layout;
 use crate::host::{self, blocking, fs};
 use crate::network::Cni;
 use crate::pod::Pods;
-use crate::{cri, ensure, image, kube, monitor};
+use crate::{cri, ensure, image, kube, monitor, stream};
 
 /// For teardowns under way at shutdown. What is left then is finished at the next start.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
@@ -53,6 +53,7 @@ pub fn serve(config: Config) -> Result<()> {
 
 async fn run(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let streams = stream::Server::bind(config.stream_address).await?;
     let cni = Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dirs.clone(), config.cni_del_timeout);
     let pods = Pods::new(prepare_node(&config)?, cni.clone());
     let recovering = Arc::clone(&pods);
@@ -63,7 +64,7 @@ async fn run(config: Config) -> Result<()> {
 
     let watch = config.kubeconfig.map(|kubeconfig| kube::Watch::new(kubeconfig, config.node_name));
     let listener = tokio::net::UnixListener::from_std(instance::listen(&config.socket)?)?;
-    let mut server = tokio::spawn(cri::Service { pods: pods.clone(), watch }.serve(listener));
+    let mut server = tokio::spawn(cri::Service { pods: pods.clone(), streams: streams.clone(), watch }.serve(listener));
     let (socket, Node { runtime, cgroups, .. }) = (config.socket.display(), &*pods.node);
     let sandboxes = pods.with_prefix("").len();
     info!(%socket, runtime = runtime.version, cgroups = cgroups.layout(), driver = ?cgroups.driver, sandboxes, "serving");
@@ -76,7 +77,7 @@ async fn run(config: Config) -> Result<()> {
     }
     info!("shutting down; running pods are left running");
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    pods.shut_down(SHUTDOWN_PATIENCE).await;
+    tokio::join!(pods.shut_down(SHUTDOWN_PATIENCE), streams.shut_down());
     let _ = tokio::time::timeout(LAST_ANSWERS, server).await;
     fs::remove_file(&config.socket)
 }

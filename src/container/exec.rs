@@ -39,6 +39,14 @@ pub struct Exec {
     pub stdin: bool,
 }
 
+impl Exec {
+    pub fn check(&self) -> Result<()> {
+        ensure!(!self.command.is_empty(), Invalid, "cmd is empty");
+        ensure!(!self.command.iter().any(|word| word.contains('\0')), Invalid, "cmd has a NUL character");
+        Ok(())
+    }
+}
+
 type End = AsyncFd<OwnedFd>;
 
 /// Our ends of the command's stdio.
@@ -73,8 +81,7 @@ impl Container {
     }
 
     async fn start_exec(self: &Arc<Self>, exec: Exec, limit: Option<Duration>) -> Result<Session> {
-        ensure!(!exec.command.is_empty(), Invalid, "cmd is empty");
-        ensure!(!exec.command.iter().any(|word| word.contains('\0')), Invalid, "cmd has a NUL character");
+        exec.check()?;
         self.ensure_running()?;
         let ((session, peer), (started, has_started)) = (Session::pair(), oneshot::channel());
         let this = self.clone();

@@ -5,6 +5,7 @@ mod images;
 mod layers;
 mod runtime;
 mod sandboxes;
+mod streaming;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -27,6 +28,7 @@ const MESSAGE_LIMIT: usize = 16 << 20;
 #[derive(Clone)]
 pub struct Service {
     pub pods: Arc<Pods>,
+    pub streams: Arc<crate::stream::Server>,
     /// Present with `--kubeconfig`.
     pub watch: Option<Arc<Watch>>,
 }

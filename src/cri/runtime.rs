@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use tonic::{Request, Status};
+use tonic::Request;
 
 use super::{Batches, Reply, Service, containers, reply, reply_in_batches, sandboxes, validate, verbose_info};
 use crate::base::api::runtime_service_server::RuntimeService;
@@ -202,16 +202,16 @@ impl RuntimeService for Service {
         reply(self.pods.container(&request.container_id)?.exec_sync(request.cmd, limit).await?)
     }
 
-    async fn exec(&self, _: Request<ExecRequest>) -> Reply<ExecResponse> {
-        Err(Status::unimplemented("Exec"))
+    async fn exec(&self, request: Request<ExecRequest>) -> Reply<ExecResponse> {
+        reply(ExecResponse { url: self.exec_url(request.into_inner())? })
     }
 
-    async fn attach(&self, _: Request<AttachRequest>) -> Reply<AttachResponse> {
-        Err(Status::unimplemented("Attach"))
+    async fn attach(&self, request: Request<AttachRequest>) -> Reply<AttachResponse> {
+        reply(AttachResponse { url: self.attach_url(request.into_inner())? })
     }
 
-    async fn port_forward(&self, _: Request<PortForwardRequest>) -> Reply<PortForwardResponse> {
-        Err(Status::unimplemented("PortForward"))
+    async fn port_forward(&self, request: Request<PortForwardRequest>) -> Reply<PortForwardResponse> {
+        reply(PortForwardResponse { url: self.port_forward_url(request.into_inner())? })
     }
 
     async fn container_stats(&self, request: Request<ContainerStatsRequest>) -> Reply<ContainerStatsResponse> {

@@ -1,16 +1,17 @@
 //! Requests that wait for their client, each under a random path that works once.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use ring::rand::{SystemRandom, generate};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::limits::{PENDING_TOKENS, TOKEN_LIFE};
 use super::{Request, Work};
 use crate::base::error::Result;
+use crate::base::id::random;
+use crate::base::lock;
 use crate::base::text::hex;
-use crate::{ensure, error};
+use crate::ensure;
 
 #[derive(Clone, Default)]
 pub struct Tokens(Arc<Mutex<HashMap<String, Pending>>>);
@@ -28,10 +29,9 @@ impl Tokens {
             Work::Attach(_) => "attach",
             Work::PortForward(_) => "portforward",
         };
-        let token = generate::<[u8; 16]>(&SystemRandom::new()).map_err(|_| error!(Other, "no random numbers"))?;
-        let path = format!("/{verb}/{}", hex(&token.expose()));
+        let path = format!("/{verb}/{}", hex(&random::<16>()?));
 
-        let mut pending = self.lock();
+        let mut pending = lock(&self.0);
         ensure!(pending.len() < PENDING_TOKENS, Exhausted, "{PENDING_TOKENS} streaming URLs are waiting to be used");
         let (tokens, expiring) = (self.clone(), path.clone());
         let expiry = tokio::spawn(async move {
@@ -43,11 +43,7 @@ impl Tokens {
     }
 
     pub fn redeem(&self, path: &str) -> Option<Request> {
-        let pending = self.lock().remove(path)?;
+        let pending = lock(&self.0).remove(path)?;
         Some(pending.request)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<String, Pending>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

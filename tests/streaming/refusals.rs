@@ -11,7 +11,7 @@ async fn answer(url: &str, headers: &str) -> Result<String> {
 #[test]
 fn a_call_that_cannot_work_gets_no_url() {
     with_pod(async |pod| {
-        pod.exec_url(&[], OUTPUT).await.refused(Code::InvalidArgument, &["command"])?;
+        pod.exec_url(&[], OUTPUT).await.refused(Code::InvalidArgument, &["cmd is empty"])?;
         pod.exec_url(&["true"], &[]).await.refused(Code::InvalidArgument, &["stdin, stdout or stderr"])?;
         pod.exec_url(&["true"], &[STDERR, RESIZE]).await.refused(Code::InvalidArgument, &["stderr"])?;
         pod.forward_url(&[65536]).await.refused(Code::InvalidArgument, &["65536"])?;
