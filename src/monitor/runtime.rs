@@ -17,7 +17,8 @@ use crate::host::call::pending_bytes;
 use crate::host::{channel, fs};
 
 const LOG: &str = "runtime.log";
-const PID_FILE: &str = "pid";
+/// Not `pid`, which is the pin of a target container's PID namespace.
+const PID_FILE: &str = "process.pid";
 const CONSOLE: &str = "console.sock";
 
 impl Runtime {
