@@ -44,7 +44,7 @@ impl<'a> Stage<'a> {
         let pod = self.create(manifest).await?;
         let status = &pod.finished().await?["status"];
         let log = pod.log().await;
-        ensure!(status["phase"] == "Succeeded", "{} failed after {log:?}: {status:#}", pod.name);
+        ensure!(status["phase"] == "Succeeded", "{} failed after {log:?}: {status}", pod.name);
         log
     }
 

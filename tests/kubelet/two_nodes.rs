@@ -56,8 +56,9 @@ async fn be_the_first_node(node: &Node) -> Result<()> {
     change(json!({"replicas": 0})).await?;
     no_pod_is_left(&stage).await?;
 
-    line.write_u8(0).await?;
+    // The second node's cgroups are part of this census, so it must not end first.
     back_at_baseline(&stage.belay).await?;
+    line.write_u8(0).await?;
     bounded("the second node's census", line.read_u8()).await?.context("the second node failed")?;
     ensure!(bounded("the second node's end", second.wait()).await??.success(), "the second node failed");
     Ok(())

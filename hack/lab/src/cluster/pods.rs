@@ -159,6 +159,6 @@ impl Pod {
             found.is_some()
         });
         drop(tokio::time::timeout(self.patience, arrival).await);
-        found.with_context(|| format!("pod {} was never {what}: {:#}", self.name, self.latest()["status"]))
+        found.with_context(|| format!("pod {} was never {what}: {}", self.name, self.latest()["status"]))
     }
 }
