@@ -102,15 +102,30 @@ async fn trial(node: &Node, stage: &Stage, belay: &mut Daemon, point: &Point, en
         arrival = gate.reached() => arrival?,
         () = &mut act => gate.reached().await?,
     };
+    let is_starting_up = arrival.subject == "-";
     if stage.scenario == Scenario::Create {
         start.sandbox = arrival.subject;
     }
 
     match ending {
         Ending::Stop | Ending::Remove => {
-            let (ended, ()) = tokio::join!(end(node, belay, &start.sandbox, ending, gate), &mut act);
+            if is_starting_up {
+                // No call can come sooner than the socket.
+                gate.answer("");
+            }
+            belay.ready().await?;
+            let (ended, ()) = tokio::join!(end(node, stage, belay, &start.sandbox, ending, gate), &mut act);
             ended?;
+            if let (Scenario::Create, MaybeDone::Done(outcome)) = (stage.scenario, &*act) {
+                let error = outcome.as_ref().err().and_then(|error| error.downcast_ref::<tonic::Status>());
+                ensure!(error.is_some_and(|error| error.code() == Code::Aborted), "the create answered {outcome:?}");
+            }
             is_ended(node, belay, &start.sandbox, ending).await.context("once the work had answered")?;
+        }
+        Ending::Error if is_starting_up => {
+            gate.fail();
+            ensure!(!belay.ended().await?.success(), "a daemon that could not start reported success");
+            belay.start().await?;
         }
         Ending::Cancel => {
             drop(act);
@@ -136,18 +151,21 @@ async fn trial(node: &Node, stage: &Stage, belay: &mut Daemon, point: &Point, en
     clear(stage, belay).await
 }
 
-/// Stops or removes the sandbox while the daemon is held, and then lets the daemon go on.
-async fn end(node: &Node, belay: &Daemon, sandbox: &str, ending: Ending, gate: Gate) -> Result<()> {
-    let send = || if ending == Ending::Stop { belay.stop(sandbox) } else { belay.remove(sandbox) };
-    let call = send();
-    let is_serving = belay.with_deadline(Duration::from_millis(200)).version().await.is_ok();
-    gate.open();
-    if call.await.is_err() {
-        // Held before it had opened its socket.
-        eventually(async || Ok(belay.version().await?)).await?;
-        ensure!(!is_serving, "the call failed");
-        send().await?;
+/// Stops or removes the sandbox while the daemon is held, and lets the daemon go on once it has heard.
+async fn end(node: &Node, stage: &Stage, belay: &Daemon, sandbox: &str, ending: Ending, gate: Gate) -> Result<()> {
+    let (call, logged) = match ending {
+        Ending::Stop => (belay.stop(sandbox), "by StopPodSandbox"),
+        _ => (belay.remove(sandbox), "by RemovePodSandbox"),
+    };
+    if matches!(stage.scenario, Scenario::Teardown | Scenario::Reboot) {
+        // Only the first reason to end is logged, so all that can be done is to queue behind the call.
+        belay.version().await?;
+    } else {
+        let is_heard = || belay.log().lines().rev().any(|line| line.contains(sandbox) && line.contains(logged));
+        eventually(async || is_heard().then_some(()).context("a held step keeps the owner from hearing")).await?;
     }
+    gate.open();
+    call.await?;
     is_ended(node, belay, sandbox, ending).await.context("as OK was answered")
 }
 

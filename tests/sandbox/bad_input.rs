@@ -9,7 +9,10 @@ fn bad_configs() -> Vec<(&'static str, PodSandboxConfig)> {
     for text in ["", "a/../b", "a;K8S_POD_NAME=b", "a\nb", "a\0b"] {
         bad.push(("metadata.name", web().with(|pod| pod.meta().name = text.into())));
         bad.push(("metadata.namespace", web().with(|pod| pod.meta().namespace = text.into())));
-        bad.push(("metadata.uid", web().with(|pod| pod.meta().uid = text.into())));
+        // crictl may leave the UID out.
+        if !text.is_empty() {
+            bad.push(("metadata.uid", web().with(|pod| pod.meta().uid = text.into())));
+        }
     }
     for text in ["a\nb", "a\0b", &"a".repeat(65)] {
         bad.push(("hostname", web().with(|pod| pod.hostname = text.into())));
