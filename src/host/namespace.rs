@@ -114,14 +114,19 @@ impl Setup {
         if let Some(hostname) = &self.hostname {
             nix::unistd::sethostname(hostname).context("setting the hostname")?;
         }
-        for (path, value) in &self.sysctls {
-            let file = File::options().write(true).open(Path::new("/proc/sys").join(path));
-            file.and_then(|mut file| file.write_all(value.as_bytes())).map_err(|error| {
-                let is_refused = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput);
-                let error = Error::from(error).with_kind(if is_refused { Kind::Invalid } else { Kind::Other });
-                error.within(format!("setting sysctl {} to {value:?}", path.replace('/', ".")))
-            })?;
-        }
-        Ok(())
+        set_sysctls(&self.sysctls)
     }
+}
+
+/// Writes below `/proc/sys`, in the namespaces of this thread.
+pub fn set_sysctls(sysctls: &[(String, String)]) -> Result<()> {
+    for (path, value) in sysctls {
+        let file = File::options().write(true).open(Path::new("/proc/sys").join(path));
+        file.and_then(|mut file| file.write_all(value.as_bytes())).map_err(|error| {
+            let is_refused = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput);
+            let error = Error::from(error).with_kind(if is_refused { Kind::Invalid } else { Kind::Other });
+            error.within(format!("setting sysctl {} to {value:?}", path.replace('/', ".")))
+        })?;
+    }
+    Ok(())
 }

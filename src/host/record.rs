@@ -96,12 +96,14 @@ impl RecordFile {
         parse(&std::fs::read(&self.0).context(self.0.display())?).context(self.0.display())
     }
 
-    /// Keeps a damaged record for a person to look at. A link takes no space, and the original still stands for
-    /// whatever it had acquired.
+    /// Keeps a damaged record for a person to look at. The original still stands for whatever it had acquired, and
+    /// its teardown will write to it.
     pub fn set_aside(&self, damaged_dir: &Path) -> Result<PathBuf> {
         let copy = damaged_dir.join(self.0.file_name().unwrap_or_default());
         fs::make_dir(damaged_dir, 0o700)?;
-        if !copy.exists() {
+        if !copy.exists() && std::fs::copy(&self.0, &copy).is_err() {
+            // On a full disk a link will have to do.
+            fs::remove_file(&copy)?;
             std::fs::hard_link(&self.0, &copy).context(copy.display())?;
         }
         Ok(copy)

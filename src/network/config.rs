@@ -131,7 +131,9 @@ fn read_object(path: &Path) -> Result<Plugin> {
 }
 
 fn parse_object(bytes: &[u8]) -> Result<Plugin> {
-    Ok(serde_json::from_str(&text::decode(bytes)?)?)
+    let text = text::decode(bytes)?;
+    ensure!(!text.trim().is_empty(), Invalid, "the file is empty");
+    Ok(serde_json::from_str(&text)?)
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use crate::base::error::{Context, Result};
 use crate::base::lock;
 use crate::host::fs::{self, Owner};
 use crate::host::mount;
-use crate::host::namespace::{Namespace, Setup};
+use crate::host::namespace::{Namespace, Setup, set_sysctls};
 use crate::host::process::{Identity, Process};
 use crate::monitor::client::Monitor;
 use crate::monitor::protocol::{Order, Report};
@@ -22,6 +22,8 @@ const FIELD: &str = "linux.security_context.namespace_options";
 #[derive(Clone, Debug, Default)]
 pub struct Isolation {
     setup: Setup,
+    /// The sysctls of interfaces that exist only after CNI ADD.
+    interface_sysctls: Vec<(String, String)>,
     pub shares_pids: bool,
     /// Users, then groups.
     id_maps: Option<[IdMapping; 2]>,
@@ -75,8 +77,9 @@ impl Isolation {
             sysctls.insert(sysctl_path(name, &namespaces).context("linux.sysctls")?, value.clone());
         }
         let hostname = (own_network && !config.hostname.is_empty()).then(|| config.hostname.clone());
-        let setup = Setup { namespaces, hostname, sysctls: sysctls.into_iter().collect() };
-        Ok(Self { setup, shares_pids: pid == NamespaceMode::Pod, id_maps })
+        let (interface_sysctls, sysctls) = sysctls.into_iter().partition(|(path, _)| is_of_added_interface(path));
+        let setup = Setup { namespaces, hostname, sysctls };
+        Ok(Self { setup, interface_sysctls, shares_pids: pid == NamespaceMode::Pod, id_maps })
     }
 
     pub fn has_own(&self, namespace: Namespace) -> bool {
@@ -143,6 +146,11 @@ fn sysctl_path(name: &str, namespaces: &[Namespace]) -> Result<String> {
     Ok(path)
 }
 
+fn is_of_added_interface(sysctl: &str) -> bool {
+    let parts: Vec<_> = sysctl.split('/').collect();
+    matches!(parts[..], ["net", _, "conf" | "neigh", interface, _] if !["all", "default", "lo"].contains(&interface))
+}
+
 impl Sandbox {
     pub(super) async fn make_namespaces(self: &Arc<Self>) -> Result<()> {
         let Some(id_maps) = self.isolation.id_maps else {
@@ -163,6 +171,14 @@ impl Sandbox {
         .await?;
         monitor.go_on().await?;
         self.report_of(&monitor).await.map(drop)
+    }
+
+    pub(super) async fn tune_interfaces(self: &Arc<Self>) -> Result<()> {
+        if self.isolation.interface_sysctls.is_empty() {
+            return Ok(());
+        }
+        lock(&self.trail).begin_part("set-up of sysctls".into());
+        self.blocking(|this| Namespace::Net.visit(&this.dir(), || set_sysctls(&this.isolation.interface_sysctls))).await
     }
 
     pub(super) async fn remove_namespaces(self: &Arc<Self>) -> Result<()> {

@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use futures_util::TryFutureExt;
+
 use super::Sandbox;
 use super::machine::{Stage, Step};
 use crate::base::error::Result;
@@ -17,7 +19,7 @@ impl Sandbox {
             Step::Namespaces => self.make_namespaces().await,
             Step::Files => self.blocking(Self::write_files).await,
             Step::Init => self.start_init().await,
-            Step::Network => self.cni_add().await,
+            Step::Network => self.cni_add().and_then(|()| self.tune_interfaces()).await,
             Step::Containers => Ok(()),
             Step::Commit => self.mark(|progress| progress.stage = Stage::Ready).await,
         }

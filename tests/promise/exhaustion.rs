@@ -222,7 +222,7 @@ fn nothing_depends_on_an_inotify_instance() {
         let calls = "?inotify_init,inotify_init1";
         let strace =
             format!("strace -DD -f --seccomp-bpf -o /dev/null -e trace={calls} -e inject={calls}:error=EMFILE");
-        let control = sh(format!("{strace} tail -f --pid=2147483647 /etc/passwd 2>&1")).await?;
+        let control = sh(format!("{strace} tail -f /etc/passwd 2>&1 | grep -m1 inotify")).await?;
         assert!(control.contains("inotify cannot be used"), "{control}");
 
         fs::remove_file(node.cni.conf_file())?;

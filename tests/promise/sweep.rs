@@ -129,17 +129,18 @@ async fn trial(node: &Node, stage: &Stage, belay: &mut Daemon, point: &Point, en
         }
         Ending::Cancel => {
             drop(act);
-            // The reset of the call's stream travels ahead of these.
-            tokio::task::yield_now().await;
+            if stage.scenario == Scenario::Create {
+                hears(belay, &start.sandbox, "the caller cancelled").await?;
+            }
             belay.version().await?;
             gate.open();
         }
         Ending::Error => {
             gate.fail();
             (&mut act).await;
-            if let MaybeDone::Done(Err(error)) = &*act {
-                ensure!(format!("{error:#}").contains("fault injected"), "the cause was lost: {error:#}");
-            }
+            let is_told =
+                matches!(&*act, MaybeDone::Done(Err(error)) if format!("{error:#}").contains("fault injected"));
+            ensure!(is_told || stage.restarts(), "the caller was not told the cause");
         }
         Ending::Sigkill => {
             belay.kill().await?;
@@ -161,12 +162,16 @@ async fn end(node: &Node, stage: &Stage, belay: &Daemon, sandbox: &str, ending: 
         // Only the first reason to end is logged, so all that can be done is to queue behind the call.
         belay.version().await?;
     } else {
-        let is_heard = || belay.log().lines().rev().any(|line| line.contains(sandbox) && line.contains(logged));
-        eventually(async || is_heard().then_some(()).context("a held step keeps the owner from hearing")).await?;
+        hears(belay, sandbox, logged).await?;
     }
     gate.open();
     call.await?;
     is_ended(node, belay, sandbox, ending).await.context("as OK was answered")
+}
+
+async fn hears(belay: &Daemon, sandbox: &str, reason: &str) -> Result<()> {
+    let is_logged = || belay.log().lines().rev().any(|line| line.contains(sandbox) && line.contains(reason));
+    eventually(async || is_logged().then_some(()).context("a held step keeps the owner from hearing")).await
 }
 
 /// What an OK from Stop or Remove claims.
@@ -193,10 +198,10 @@ async fn settles(node: &Node, stage: &Stage, belay: &Daemon, start: &Start, endi
         return Ok(());
     }
     match stage.scenario {
-        // Gone, or else whole: the ending came too late.
+        // Gone, or else whole: SIGKILL came after the create was committed, or before the removal was.
         Scenario::Create | Scenario::Teardown => {
             eventually(async || match belay.status(&start.sandbox).await {
-                Ok(status) if status.state() == api::PodSandboxState::SandboxReady => {
+                Ok(status) if ending == Ending::Sigkill && status.state() == api::PodSandboxState::SandboxReady => {
                     is_whole(node, belay, start).await
                 }
                 other => other.refused(Code::NotFound, &[]).map(drop),

@@ -95,12 +95,12 @@ fn a_broken_first_file_is_named_with_the_position_and_never_skipped() {
             (r#"{"cniVersion": "1.0.0", "name": "new", "plugins": [{"type": "../bin/bridge"}]}"#, "../bin/bridge"),
             (&whole.replace("gated-bridge", "not-installed"), "not-installed"),
             (&whole.replace("host-local", "no-such-ipam"), "no-such-ipam"),
-            (&format!("{whole}{}", " ".repeat(1 << 20)), "1 MiB"),
+            (&format!("{whole}{}", " ".repeat(1 << 20)), "limit of 1024 KiB"),
         ] {
             fs::write(&file, text)?;
             belay.run(&pod("web")).await.failed(&["05-new.conflist", cause])?;
         }
-        network_is(&belay, false, &["05-new.conflist", "1 MiB"]).await?;
+        network_is(&belay, false, &["05-new.conflist", "limit of 1024 KiB"]).await?;
         assert_eq!(node.cni.events_at("ADD:before").len(), 1);
         belay.remove(&old).await?;
 

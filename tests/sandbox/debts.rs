@@ -79,7 +79,7 @@ fn stop_never_answers_ok_while_del_fails_whatever_the_error_says() {
 #[test]
 fn a_hung_del_is_killed_reported_and_tried_again() {
     on_node(async |node| {
-        let timeout = belay_lab::wait::stretch(Duration::from_secs(3)).as_secs().to_string();
+        let timeout = belay_lab::wait::stretch(Duration::from_secs(3)).as_secs().max(3).to_string();
         let belay = node.launcher().flag("--cni-del-timeout", timeout).start().await?;
         let id = belay.run(&pod("web")).await?;
         let mut del = node.cni.hold("DEL:before");

@@ -102,6 +102,8 @@ fn sysctls_are_set_in_the_pod_and_any_user_may_bind_low_ports_and_ping() {
 
         belay.run(&pod("typo").sysctl("net.core.no_such_thing", "1")).await.failed(&["net.core.no_such_thing"])?;
         belay.run(&pod("word").sysctl("net.core.somaxconn", "many")).await.failed(&["net.core.somaxconn"])?;
+        let absent = "net.ipv4.conf.eth7.arp_ignore";
+        belay.run(&pod("absent").sysctl(absent, "2")).await.refused(Code::InvalidArgument, &[absent])?;
         assert_eq!(belay.list().await?.len(), 2);
         belay.sweep_clean().await
     })

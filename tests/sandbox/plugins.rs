@@ -99,11 +99,11 @@ fn a_plugin_that_answers_nonsense_fails_the_create_with_the_cause() {
     on_node(async |node| {
         let belay = node.belay().await?;
         for (script, cause) in [
-            ("output='{\"ips\": ['", "JSON"),
+            ("output='{\"ips\": ['", "unreadable"),
             ("output=", "result"),
             ("output='{\"cniVersion\": \"1.0.0\", \"ips\": [{\"address\": \"nowhere\"}]}'", "nowhere"),
             ("echo 'panic: nil map' >&2; exit 2", "panic: nil map"),
-            ("kill -SEGV $$", "SEGV"),
+            ("kill -SEGV $$", "139"),
             ("yes", "1 MiB"),
         ] {
             let mut fault = node.cni.script("ADD:after", script);
