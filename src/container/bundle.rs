@@ -22,6 +22,8 @@ pub struct Plan {
     pub pod: Pod,
     pub config: ContainerConfig,
     pub image: Arc<Image>,
+    /// The folder that all layers are in.
+    pub store: PathBuf,
     pub layers: Vec<PathBuf>,
     /// The layers of each mount that is an image, by its position in the config.
     pub image_volumes: BTreeMap<usize, Vec<PathBuf>>,
@@ -38,6 +40,19 @@ impl Plan {
     pub fn namespace_options(&self) -> Option<&NamespaceOption> {
         self.security().namespace_options.as_ref()
     }
+
+    /// Mounts an overlay in which the files have the owners that the image gave them, also in a user namespace.
+    pub fn mount_layers(&self, layers: &[PathBuf], writable: Option<&Path>, target: &Path) -> Result<()> {
+        if self.pod.root.is_none() {
+            return mount::overlay(layers, writable, target);
+        }
+        // One id-mapped view of the store serves for all layers, and the overlay keeps a copy of its own.
+        let view = target.with_added_extension("layers");
+        Detached::copy_of(&self.store, false)?.id_mapped(&Namespace::User.pin_in(&self.pod.dir))?.attach(&view)?;
+        let in_view = |layer: &PathBuf| Ok(view.join(layer.strip_prefix(&self.store)?));
+        mount::overlay(&layers.iter().map(in_view).collect::<Result<Vec<_>>>()?, writable, target)?;
+        mount::unmount(&view)
+    }
 }
 
 impl Container {
@@ -47,16 +62,7 @@ impl Container {
         fs::make_dir_for(&bundle, 0o700, plan.pod.root)?;
         fs::make_dir(&writable.join("work"), 0o700)?;
         fs::make_dir_for(&writable.join("upper"), 0o755, plan.pod.root)?;
-        let rootfs = bundle.join(ROOTFS);
-        if plan.pod.root.is_none() {
-            return mount::overlay(&plan.layers, Some(&writable), &rootfs);
-        }
-        // One id-mapped view of the store serves for all layers, and the overlay keeps a copy of its own.
-        let (store, view) = (self.node().images.dir(), bundle.join("layers"));
-        Detached::copy_of(store, false)?.id_mapped(&Namespace::User.pin_in(&plan.pod.dir))?.attach(&view)?;
-        let in_view = |layer: &PathBuf| Ok(view.join(layer.strip_prefix(store)?));
-        mount::overlay(&plan.layers.iter().map(in_view).collect::<Result<Vec<_>>>()?, Some(&writable), &rootfs)?;
-        mount::unmount(&view)
+        plan.mount_layers(&plan.layers, Some(&writable), &bundle.join(ROOTFS))
     }
 
     pub(super) fn write_spec(&self, plan: &Plan) -> Result<LinuxContainerUser> {
@@ -88,4 +94,12 @@ pub fn save_spec(bundle: &Path, spec: &oci_spec::runtime::Spec) -> Result<()> {
 pub fn load_spec<T: serde::de::DeserializeOwned>(bundle: &Path) -> Result<T> {
     let path = bundle.join(SPEC_FILE);
     serde_json::from_slice(&std::fs::read(&path).context(path.display())?).context(path.display())
+}
+
+pub fn load_process(bundle: &Path) -> Result<oci_spec::runtime::Process> {
+    #[derive(serde::Deserialize)]
+    struct Spec {
+        process: oci_spec::runtime::Process,
+    }
+    load_spec(bundle).map(|Spec { process }| process)
 }

@@ -75,8 +75,15 @@ impl Containers {
     /// Looks up what the config refers to, and holds its images.
     fn plan(&self, pod: Pod, config: ContainerConfig) -> Result<(Plan, Vec<Lease>)> {
         let (image, lease) = self.node.images.lease(config.image.as_ref().map_or("", |spec| &spec.image))?;
-        let mut plan =
-            Plan { layers: lease.dirs(), image, image_volumes: Default::default(), pid_target: None, pod, config };
+        let mut plan = Plan {
+            store: self.node.images.dir().to_owned(),
+            layers: lease.dirs(),
+            image,
+            image_volumes: Default::default(),
+            pid_target: None,
+            pod,
+            config,
+        };
         let mut leases = vec![lease];
         for (position, mount) in plan.config.mounts.iter().enumerate() {
             if let Some(spec) = mount.image.as_ref().filter(|spec| !spec.image.is_empty()) {

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Container;
-use super::bundle::load_spec;
+use super::bundle::load_process;
 use super::session::{Input, Output, Peer, Session};
 use crate::base::api::ExecSyncResponse;
 use crate::base::error::{Context, Result};
@@ -29,6 +29,8 @@ use crate::{bail, ensure, error};
 
 /// Both streams together; the reply must stay under kubelet's 16 MiB. The rest is read and dropped.
 const SYNC_OUTPUT_LIMIT: usize = (16 << 20) - 4096;
+/// What a flood on one stream leaves for the other, which may well hold the reason for it.
+const SYNC_RESERVE: usize = 1 << 20;
 /// After the command has ended, how long and how much its background children may still write.
 const LINGER: (Duration, usize) = (Duration::from_millis(250), 2 << 20);
 const KILL_PATIENCE: Duration = Duration::from_secs(15);
@@ -70,11 +72,14 @@ impl Container {
     ) -> Result<ExecSyncResponse> {
         let mut session = self.start_exec(Exec { command, tty: false, stdin: false }, limit).await?;
         let mut reply = ExecSyncResponse::default();
+        let keep = |kept: &mut Vec<u8>, other: &[u8], data: &[u8]| {
+            let room = SYNC_OUTPUT_LIMIT.saturating_sub(kept.len() + other.len().max(SYNC_RESERVE));
+            kept.extend_from_slice(&data[..data.len().min(room)]);
+        };
         loop {
-            let room = SYNC_OUTPUT_LIMIT - reply.stdout.len() - reply.stderr.len();
             match session.output.recv().await.ok_or_else(|| error!(Other, "the exec was lost"))? {
-                Output::Stdout(data) => reply.stdout.extend_from_slice(&data[..data.len().min(room)]),
-                Output::Stderr(data) => reply.stderr.extend_from_slice(&data[..data.len().min(room)]),
+                Output::Stdout(data) => keep(&mut reply.stdout, &reply.stderr, &data),
+                Output::Stderr(data) => keep(&mut reply.stderr, &reply.stdout, &data),
                 Output::End(code) => return Ok(ExecSyncResponse { exit_code: code?, ..reply }),
             }
         }
@@ -138,17 +143,12 @@ impl Container {
     }
 
     async fn launch_exec(self: &Arc<Self>, exec: &Exec, mark: u64, dir: PathBuf) -> Result<(Monitor, Ends)> {
-        #[derive(serde::Deserialize)]
-        struct Spec {
-            process: oci_spec::runtime::Process,
-        }
-
         // The teardown takes the turn too, so it never misses a monitor that is being launched.
         let _turn = self.turn.lock().await;
         ensure!(!self.halt.is_cancelled(), Precondition, "container {} is not running", self.id.short());
         let (command, tty, folder) = (exec.command.clone(), exec.tty, dir.clone());
-        self.effect("exec.prepare", move |this| {
-            let Spec { mut process } = load_spec(&this.bundle())?;
+        let prepare = self.effect("exec.prepare", move |this| {
+            let mut process = load_process(&this.bundle())?;
             process.set_args(Some(command)).set_terminal(Some(tty));
             if let Some(env) =
                 process.env_mut().as_mut().filter(|env| tty && !env.iter().any(|set| set.starts_with("TERM=")))
@@ -158,9 +158,10 @@ impl Container {
             let json = serde_json::to_vec(&process)?;
             std::fs::create_dir(&folder)
                 .and_then(|()| std::fs::write(folder.join(PROCESS_FILE), json))
-                .context(folder.display())
-        })
-        .await?;
+                .context(folder.display())?;
+            Ok(process.oom_score_adj())
+        });
+        let oom_score_adj = prepare.await?;
 
         let ((their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
@@ -181,6 +182,7 @@ impl Container {
             tty,
             mark,
             cgroups,
+            oom_score_adj,
         });
         let stdio = [their_stdin.as_fd(), their_stdout.as_fd(), their_stderr.as_fd()];
         Ok((Monitor::launch(&node.monitor, &self.id, &tracker, order, &stdio).await?, pipes))

@@ -8,9 +8,10 @@ use nix::libc;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, info, warn};
 
+use super::bundle::load_process;
 use super::record::Note;
 use super::{Container, Ending, Exit, Held, Progress};
-use crate::base::error::{Context, Kind, Result};
+use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::task::{back_off, detach};
 use crate::base::{failpoint, lock};
 use crate::host::call::GRACE;
@@ -40,7 +41,7 @@ impl Container {
                     tokio::spawn(this.clone().watch(run, monitor).in_current_span());
                     return Ok(());
                 }
-                Err(error) => error,
+                Err(error) => this.name_the_command(error).await,
             };
             this.halt.cancel();
             let released = this.release(&mut held).await;
@@ -51,6 +52,16 @@ impl Container {
             Err(error)
         })
         .await
+    }
+
+    /// crun says why it cannot run a command, but not always which.
+    async fn name_the_command(&self, error: Error) -> Error {
+        let bundle = self.bundle();
+        let process = blocking(move || load_process(&bundle)).await.ok();
+        match process.as_ref().and_then(|process| process.args().as_ref()?.first()) {
+            Some(command) if error.kind == Kind::Other => error.within(format_args!("starting {command:?}")),
+            _ => error,
+        }
     }
 
     async fn launch(self: &Arc<Self>) -> Result<(Run, Option<Process>)> {

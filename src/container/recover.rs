@@ -112,8 +112,11 @@ impl Container {
     /// Settles a container that has no monitor, or whose start nobody was told of.
     fn end_unattended(&self, same_boot: bool) {
         // With the monitor dead the record stands still. It may have been written since it was loaded.
-        if let Err(error) = crate::host::cgroup::kill_members(self.tracker().dir()) {
-            warn!("{error}");
+        // Nor may the container be shown as ended while its processes run.
+        for cgroup in [self.tracker().dir(), &self.node().cgroups.members_dir(&self.record.cgroup)] {
+            if let Err(error) = crate::host::cgroup::kill_members(cgroup) {
+                warn!("{error}");
+            }
         }
         let exit = match self.file().progress() {
             Ok(Progress::Exited(exit)) => exit,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oci_spec::runtime::Spec;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::bundle::{load_spec, save_spec};
 use super::record::Note;
@@ -27,7 +27,15 @@ impl Container {
             if merged == current {
                 return Ok(());
             }
-            this.apply(&merged).await?;
+            if let Err(error) = this.apply(&merged).await {
+                // The runtime sets one limit after another, and stops at the first that the kernel refuses.
+                if !this.halt.is_cancelled()
+                    && let Err(error) = this.apply(&way_back(&current, &merged)).await
+                {
+                    warn!("a failed resize could not be undone: {error}");
+                }
+                return Err(error);
+            }
             info!("resized");
             let note = Note::Resources(merged);
             this.take_note(note.clone());
@@ -55,6 +63,20 @@ impl Container {
         let output = Call { input: serde_json::to_vec(&limits)?, cancel: Some(&self.halt), ..call }.run().await;
         tracker.kill().await?;
         output.context("updating the limits")?.success().map(drop).context("updating the limits")
+    }
+}
+
+/// `current`, with -1 for each limit that it lacks and `attempted` has: to leave one out would leave it as it is.
+fn way_back(current: &LinuxContainerResources, attempted: &LinuxContainerResources) -> LinuxContainerResources {
+    let back = |limit: fn(&LinuxContainerResources) -> i64| match (limit(current), limit(attempted)) {
+        (0, 1..) => -1,
+        (old, _) => old,
+    };
+    LinuxContainerResources {
+        cpu_quota: back(|limits| limits.cpu_quota),
+        memory_limit_in_bytes: back(|limits| limits.memory_limit_in_bytes),
+        memory_swap_limit_in_bytes: back(|limits| limits.memory_swap_limit_in_bytes),
+        ..current.clone()
     }
 }
 

@@ -43,7 +43,7 @@ fn supervise(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<i32> {
     let runtime = Invocation::new(&order.runtime, &order.dir, order.tty)?;
     let mut command = runtime.spawning("exec");
     command.arg("--detach").arg("--process").arg(order.dir.join(PROCESS_FILE)).arg(&*order.container);
-    let spawned = command.stdin(stdin).stdout(stdout).stderr(stderr).spawn();
+    let spawned = with_oom_score(order.oom_score_adj, || command.stdin(stdin).stdout(stdout).stderr(stderr).spawn())?;
     let mut call = spawned.with_context(|| format!("starting {}", order.runtime.path.display()))?;
     // Our copies of the pipes would keep them from ever closing.
     drop(command);
@@ -64,6 +64,17 @@ fn supervise(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<i32> {
         await_readable(children.as_fd())?;
         children.read_signal()?;
     }
+}
+
+/// crun 1.8 leaves an exec with its caller's score, and ours would put it nearly out of the OOM killer's reach.
+fn with_oom_score<T>(score: Option<i32>, spawn: impl FnOnce() -> T) -> Result<T> {
+    const FILE: &str = "/proc/self/oom_score_adj";
+    let Some(score) = score else { return Ok(spawn()) };
+    let own = std::fs::read(FILE).context(FILE)?;
+    std::fs::write(FILE, score.to_string()).context(FILE)?;
+    let spawned = spawn();
+    let _ = std::fs::write(FILE, own);
+    Ok(spawned)
 }
 
 /// Fails if the daemon hangs up first.

@@ -70,6 +70,7 @@ pub struct ExecOrder {
     pub mark: u64,
     /// Where those descendants can be.
     pub cgroups: [PathBuf; 2],
+    pub oom_score_adj: Option<i32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -47,7 +47,7 @@ async fn an_exec_runs_as_the_container_does_and_gives_its_output_and_code(rig: &
     until_sleepers(&id, "555", 1).await?;
 
     rig.exec_sync(&id, &["no-such-program"], 0).await.failed(&["no-such-program"])?;
-    rig.exec_sync(&id, &[], 0).await.refused(Code::InvalidArgument, &["command"])?;
+    rig.exec_sync(&id, &[], 0).await.refused(Code::InvalidArgument, &["cmd is empty"])?;
     rig.exec_sync("f00d", &["true"], 0).await.refused(Code::NotFound, &["f00d"])?;
     let ended = pod.finish(&script("true")).await?.id;
     rig.exec_sync(&ended, &["true"], 0).await.refused(Code::FailedPrecondition, &["not running"]).map(drop)

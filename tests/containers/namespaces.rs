@@ -31,7 +31,7 @@ fn aimed_at(pod: &Pod, target: &str, config: ContainerConfig) -> ContainerConfig
 
 async fn each_pid_mode_shares_what_it_should(rig: &mut Rig<'_>) -> Result<()> {
     let node = std::fs::read_link("/proc/self/ns/pid")?;
-    let mut others = Vec::new();
+    let mut others = Vec::<String>::new();
     for mode in [NamespaceMode::Node, NamespaceMode::Pod, NamespaceMode::Container] {
         let pod = rig.pod_of(in_pid_mode(mode)).await?;
         let (a, b) = (pod.launch(&idle("a")).await?, pod.launch(&idle("b")).await?);
@@ -43,8 +43,8 @@ async fn each_pid_mode_shares_what_it_should(rig: &mut Rig<'_>) -> Result<()> {
             assert_eq!(namespace(&debugger, "pid")?, namespace(&b, "pid")?);
             rig.stop_container(&b, 0).await?;
             assert_eq!(rig.exited(&debugger).await?.exit_code, 137);
-            for target in others.iter().chain([&b]) {
-                pod.attempt(&aimed_at(&pod, target, idle("late"))).await.failed(&[&target[..12]])?;
+            for (target, cause) in [(&b, "not running"), (others.first().context("another pod")?, "another pod")] {
+                pod.attempt(&aimed_at(&pod, target, idle("late"))).await.failed(&["target_id", cause])?;
             }
         }
         others.push(a);
@@ -87,11 +87,16 @@ async fn a_user_namespace_maps_the_process_the_image_and_the_volumes(rig: &mut R
         let pod = rig.pod_of(config.with(|pod| pod.namespaces().userns_options = Some(users.clone()))).await?;
         let config = idle("app").mount(&dir, "/data").with(|config| {
             (config.mounts[0].uid_mappings, config.mounts[0].gid_mappings) = (map.clone(), map.clone());
+            config.mounts.push(api::Mount {
+                container_path: "/image".into(),
+                image: config.image.clone(),
+                ..Default::default()
+            });
         });
         let id = pod.launch(&config).await?;
         let probe = "touch /new /data/new /dev/shm/new; echo >> /etc/group; cat /etc/resolv.conf > /dev/null
-            echo $(cat /proc/self/uid_map) $(stat -c %u / /bin/busybox /new /data/old /data/new) $(hostname)";
-        assert_eq!(rig.shell_in(&id, probe).await?, format!("0 100000 65536 0 0 0 33 0 {}", pod.config.hostname));
+            echo $(cat /proc/self/uid_map) $(stat -c %u / /bin/busybox /new /data/old /data/new /image/etc) $(hostname)";
+        assert_eq!(rig.shell_in(&id, probe).await?, format!("0 100000 65536 0 0 0 33 0 0 {}", pod.config.hostname));
         assert_eq!(std::fs::metadata(format!("/proc/{}", processes_of(&id)[0].pid))?.uid(), 100_000);
         assert_eq!(dir.join("new").metadata()?.uid(), 0);
         assert_eq!(pod.output(&script("echo logged > /dev/stdout; httpd -p 80")).await?, "logged");

@@ -10,7 +10,7 @@ with_each_runtime!(
     limits_are_set_and_a_partial_resize_keeps_the_rest,
     a_resize_that_fails_changes_nothing,
     only_a_container_that_the_oom_killer_ended_is_oom_killed,
-    huge_page_and_unified_limits_are_applied_where_the_node_has_them,
+    huge_page_and_unified_limits_are_applied_or_refused,
 );
 
 const MIB: i64 = 1 << 20;
@@ -90,10 +90,14 @@ async fn limits_are_set_and_a_partial_resize_keeps_the_rest(rig: &mut Rig<'_>) -
 }
 
 async fn a_resize_that_fails_changes_nothing(rig: &mut Rig<'_>) -> Result<()> {
-    let id = rig.pod().await?.launch(&idle("app").with(|config| *config.resources() = memory(64))).await?;
-    let before = (limits(&id), reported(rig, &id).await?);
-    resize(rig, &id, LinuxContainerResources { cpuset_cpus: "9999".into(), ..memory(128) }).await.failed(&[])?;
-    assert_eq!((limits(&id), reported(rig, &id).await?), before);
+    let pod = rig.pod().await?;
+    for config in [idle("limited").with(|config| *config.resources() = memory(64)), idle("unlimited")] {
+        let id = pod.launch(&config).await?;
+        let before = (limits(&id), reported(rig, &id).await.ok());
+        let impossible = LinuxContainerResources { cpuset_cpus: "9999".into(), cpu_quota: 50_000, ..memory(128) };
+        resize(rig, &id, impossible).await.failed(&["updating the limits"])?;
+        assert_eq!((limits(&id), reported(rig, &id).await.ok()), before);
+    }
     resize(rig, "f00d", memory(64)).await.refused(Code::NotFound, &["f00d"]).map(drop)
 }
 
@@ -108,13 +112,19 @@ async fn only_a_container_that_the_oom_killer_ended_is_oom_killed(rig: &mut Rig<
     Ok(())
 }
 
-async fn huge_page_and_unified_limits_are_applied_where_the_node_has_them(rig: &mut Rig<'_>) -> Result<()> {
+async fn huge_page_and_unified_limits_are_applied_or_refused(rig: &mut Rig<'_>) -> Result<()> {
     let pod = rig.pod().await?;
-    // kubelet sends a limit for each page size, whether or not the node has the controller.
-    let huge = HugepageLimit { page_size: "2MB".into(), limit: 4 << 20 };
-    let id = pod.launch(&idle("huge").with(|config| config.resources().hugepage_limits.push(huge))).await?;
-    if let Some(limit) = setting(&id, &["hugetlb.2MB.limit_in_bytes", "hugetlb.2MB.max"]) {
-        assert_eq!(limit, (4 << 20).to_string());
+    let huge = |name, limit| {
+        idle(name)
+            .with(|config| config.resources().hugepage_limits.push(HugepageLimit { page_size: "2MB".into(), limit }))
+    };
+    // kubelet sends a zero for each page size, whether or not the node has the controller.
+    let none = pod.launch(&huge("none", 0)).await?;
+    let files = ["hugetlb.2MB.limit_in_bytes", "hugetlb.2MB.max"];
+    if let Some(limit) = number(&none, &files) {
+        assert_eq!((limit, number(&pod.launch(&huge("some", 4 << 20)).await?, &files)), (0, Some(4 * MIB)));
+    } else {
+        pod.create(&huge("some", 4 << 20)).await.refused(Code::FailedPrecondition, &["hugetlb"])?;
     }
     let unified = script("cat /sys/fs/cgroup/memory.oom.group");
     let unified = unified.with(|config| drop(config.resources().unified.insert("memory.oom.group".into(), "1".into())));

@@ -184,6 +184,6 @@ async fn a_protection_that_cannot_be_given_is_refused(rig: &mut Rig<'_>) -> Resu
     options.userns_options = Some(users);
     pod.create(&secured("true", |own| own.namespace_options = Some(options)))
         .await
-        .failed(&["user namespace"])
+        .failed(&["userns_options"])
         .map(drop)
 }

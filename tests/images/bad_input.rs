@@ -123,8 +123,8 @@ fn documents_past_their_limits_are_refused_unread() {
 
         let huge = small(&["a"]).edit_manifest(|manifest| manifest["config"]["size"] = (5 << 20).into());
         belay.pull(&registry.push("app", &huge)).await.refused(Code::InvalidArgument, &["config", "limit of 4 MiB"])?;
-        let tall = Image::of(vec![Layer::default(); 257]).build();
-        belay.pull(&registry.push("app", &tall)).await.refused(Code::InvalidArgument, &["limit of 256"])?;
+        let tall = Image::of(vec![Layer::default(); 193]).build();
+        belay.pull(&registry.push("app", &tall)).await.refused(Code::InvalidArgument, &["limit of 192"])?;
         assert!(registry.requests("/blobs/").is_empty());
 
         let wordy = Image::of([Layer::of([Entry::file("a", "").record("comment", vec![b'x'; 2 << 20])])]).build();

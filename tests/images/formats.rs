@@ -10,7 +10,7 @@ use crate::{data, data_layer, remove_all, run, small, start, status};
 #[test]
 fn oci_and_docker_images_with_every_compression_come_from_a_real_registry() {
     on_node(async |node| {
-        let (belay, registry) = (node.belay().await?, Distribution::start(node, Security::Plain).await?);
+        let (registry, belay) = (Distribution::start(node, Security::Plain).await?, node.belay().await?);
         let oci = Image::busybox()?.layer(data_layer("a").gzip()).layer(data_layer("b").zstd()).layer(data_layer("c"));
         let docker = Image::busybox()?.layer(data_layer("d").gzip()).docker();
         for (name, image, files) in [("oci", oci, &["a", "b", "c"][..]), ("docker", docker, &["d"])] {
@@ -28,7 +28,7 @@ fn oci_and_docker_images_with_every_compression_come_from_a_real_registry() {
 #[test]
 fn an_index_yields_this_machines_platform() {
     on_node(async |node| {
-        let (belay, registry) = (node.belay().await?, Distribution::start(node, Security::Plain).await?);
+        let (registry, belay) = (Distribution::start(node, Security::Plain).await?, node.belay().await?);
         let (native, windows) = (format!("linux/{}", architecture()), format!("windows/{}", architecture()));
         let future = format!("{native}/v99");
         for is_docker in [false, true] {

@@ -22,7 +22,7 @@ fn saw_a_login(registry: &Registry) -> bool {
 #[test]
 fn a_real_registry_takes_a_password_and_refuses_a_wrong_one() {
     on_node(async |node| {
-        let (belay, registry) = (node.belay().await?, Distribution::start(node, Security::Login).await?);
+        let (registry, belay) = (Distribution::start(node, Security::Login).await?, node.belay().await?);
         let name = registry.push("app", &small(&["a"])).await?;
         belay.pull(&name).await.refused(Code::PermissionDenied, &["login"])?;
         belay.pull_as(&name, wrong_password()).await.refused(Code::PermissionDenied, &["given login", "401"])?;

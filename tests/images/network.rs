@@ -103,8 +103,7 @@ fn neither_a_slow_download_nor_a_slow_unpack_is_a_stall() {
 #[test]
 fn a_pull_that_nobody_waits_for_closes_its_connection_and_leaves_nothing() {
     on_node(async |node| {
-        let belay = node.launcher().flag("--pull-stall-timeout", "0").start().await?;
-        let (registry, image) = (Registry::start(node).await?, small(&["a", "b"]));
+        let ((belay, registry), image) = (start(node).await?, small(&["a", "b"]));
         let name = registry.push("app", &image);
         let mut stall = registry.on(&image.layers[1].digest, Fault::Stall(30_000));
         let pull = belay.pull(&name);
@@ -116,9 +115,7 @@ fn a_pull_that_nobody_waits_for_closes_its_connection_and_leaves_nothing() {
         stall.reached().await?;
         pull.cancel();
         stall.abandoned().await?;
-        nothing_left(&belay).await?;
-        drop(stall);
-        belay.pull(&name).await.map(drop).context("a stall timeout of zero is no timeout")
+        nothing_left(&belay).await
     })
 }
 

@@ -21,7 +21,7 @@ pub fn prepare(plan: &Plan, bundle: &Path) -> Result<Vec<Mount>> {
     for (position, mount) in plan.config.mounts.iter().enumerate() {
         let staged = bundle.join(format!("mount-{position}"));
         asked.push(match plan.image_volumes.get(&position) {
-            Some(layers) => image_volume(mount, layers, &staged).context("ImageVolumeMountFailed")?,
+            Some(layers) => image_volume(plan, mount, layers, &staged).context("ImageVolumeMountFailed")?,
             None => host_volume(plan, mount, &staged).with_context(|| format!("mount {:?}", mount.container_path))?,
         });
     }
@@ -140,7 +140,7 @@ fn host_volume(plan: &Plan, mount: &api::Mount, staged: &Path) -> Result<Mount> 
     )
 }
 
-fn image_volume(mount: &api::Mount, layers: &[PathBuf], staged: &Path) -> Result<Mount> {
+fn image_volume(plan: &Plan, mount: &api::Mount, layers: &[PathBuf], staged: &Path) -> Result<Mount> {
     ensure!(mount.host_path.is_empty(), Invalid, "a mount has both host_path and image");
     let sub_path = Path::new(&mount.image_sub_path);
     ensure!(
@@ -148,11 +148,10 @@ fn image_volume(mount: &api::Mount, layers: &[PathBuf], staged: &Path) -> Result
         Invalid,
         "image_sub_path {sub_path:?} has \"..\""
     );
-    mount::overlay(layers, None, staged)?;
+    plan.mount_layers(layers, None, staged)?;
     let source = inside(staged, sub_path)
         .with_context(|| format!("image_sub_path {sub_path:?}"))
         .map_err(|e| e.with_kind(Kind::Invalid))?;
-    // An overlay cannot be id-mapped, so in a user namespace the files belong to nobody, and are read as by others.
     entry(&mount.container_path, "bind", source, "rbind,rprivate,ro,nosuid,nodev")
 }
 

@@ -28,7 +28,6 @@ pub struct Settings {
     /// The daemon's root. The store uses `images` and `damaged` in it.
     pub root: PathBuf,
     pub registry_config_dir: PathBuf,
-    /// Zero turns the timer off.
     pub stall_timeout: Duration,
 }
 
