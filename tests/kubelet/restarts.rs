@@ -42,7 +42,7 @@ pub async fn unused_images_are_collected(stage: &mut Stage<'_>) -> Result<()> {
     stage.belay.pull(&stage.registry.push("unused:1", &unused)).await?;
     let in_use = stage.belay.pull(&stage.busybox).await?;
     same(stage.belay.list_images().await?.len(), 2)?;
-    stage.kubelet.restart(json!({"evictionHard": {"imagefs.available": "1Ei"}})).await?;
+    stage.kubelet.restart(json!({"evictionHard": {"imagefs.available": "1Ei"}, "imageMinimumGCAge": "1s"})).await?;
     eventually(async || {
         let left: Vec<String> = stage.belay.list_images().await?.into_iter().map(|image| image.id).collect();
         same(left, [in_use.as_str()])
