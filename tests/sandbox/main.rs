@@ -4,6 +4,7 @@ mod bad_input;
 mod cancel;
 mod cgroups;
 mod cni_config;
+mod containers;
 mod debts;
 mod lifecycle;
 mod namespaces;
