@@ -222,9 +222,10 @@ fn nothing_depends_on_an_inotify_instance() {
         let calls = "?inotify_init,inotify_init1";
         let strace =
             format!("strace -DD -f --seccomp-bpf -o /dev/null -e trace={calls} -e inject={calls}:error=EMFILE");
-        let control =
-            sh(format!("read -r said < <(exec {strace} tail -f /etc/passwd 2>&1 >/dev/null); kill $!; echo $said"))
-                .await?;
+        let control = sh(format!(
+            ": >/run/f; read -r said < <(exec {strace} tail -f /run/f 2>&1 >/dev/null); kill $!; echo $said"
+        ))
+        .await?;
         assert!(control.contains("inotify cannot be used"), "{control}");
 
         fs::remove_file(node.cni.conf_file())?;

@@ -10,12 +10,13 @@ use crate::{gone, holds_lease, listed, network_is};
 #[test]
 fn when_add_and_del_both_fail_the_sandbox_stays_listed_until_the_plugin_heals() {
     on_node(async |node| {
-        let belay = node.belay().await?;
+        let mut belay = node.belay().await?;
         let mut add = node.cni.fail("ADD:after", "no route to the agent");
         let del = node.cni.fail("DEL:before", "the agent is away");
         belay.run(&pod("web")).await.failed(&["shop/web", "no route to the agent"])?;
         let id = add.reached().await?.subject;
         assert_eq!(listed(&belay).await?, [&*id]);
+        belay.crash().await?;
         assert!(!belay.is_ready(&id).await? && holds_lease(node, &id));
 
         del.open();
