@@ -2,21 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 
 use super::fs::{Usage, walk};
+use super::sys::start_writeback;
 
 /// One `fsync` takes about as long as writing this much.
 const BYTES_PER_FSYNC: u64 = 128 << 10;
-
-/// Asks the disk to begin, and does not wait. Any error shows at the sync that follows.
-#[allow(unsafe_code)]
-pub fn start_writeback(file: &File) {
-    // SAFETY: the call takes no pointer, and the descriptor is open while `file` is borrowed. No crate of ours wraps it.
-    unsafe { nix::libc::sync_file_range(file.as_raw_fd(), 0, 0, nix::libc::SYNC_FILE_RANGE_WRITE) };
-}
 
 /// `syncfs` waits for everybody's dirty data, and an `fsync` for each file waits for as many flushes of the disk. This
 /// takes whichever should be quicker.

@@ -177,3 +177,9 @@ pub async fn readable(fd: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: the borrow keeps the descriptor open for as long as it is registered.
     unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?.readable().await.map(drop)
 }
+
+/// Asks the disk to begin, and does not wait. Any error shows at the sync that follows.
+pub fn start_writeback(file: &std::fs::File) {
+    // SAFETY: the call takes no pointer, and the descriptor is open while `file` is borrowed.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}

@@ -19,10 +19,11 @@ use super::layer::{Intake, Traits};
 use super::manifest::{self, Descriptor, Document, Manifest, Recipe};
 use super::reference::Reference;
 use super::registry::{Endpoint, Repository};
-use super::store::{Lease, Origin, Scratch, Store, lock};
+use super::store::{Lease, Origin, Scratch, Store};
 use crate::base::api::AuthConfig;
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
+use crate::base::lock;
 use crate::{bail, ensure, host};
 
 const DEEPEST_INDEX: usize = 4;

@@ -16,7 +16,7 @@ use super::entries::{Content, Entries, Entry};
 use super::tree::{self, Tree, Visit};
 use crate::base::error::{Context, Result};
 use crate::base::text::excerpt;
-use crate::host::{flush, fs};
+use crate::host::{fs, sys};
 use crate::{bail, ensure};
 
 /// The disk starts on a large file while the rest of it is still being decompressed.
@@ -95,13 +95,13 @@ impl<R: BufRead> Writer<R> {
             dirty += chunk.len();
             file.write_all(chunk)?;
             if dirty >= WRITEBACK_STEP {
-                flush::start_writeback(file);
+                sys::start_writeback(file);
                 dirty = 0;
             }
             Ok(())
         })?;
         if dirty >= WRITEBACK_STEP / 16 {
-            flush::start_writeback(file);
+            sys::start_writeback(file);
         }
         Ok(())
     }

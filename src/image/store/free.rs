@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::records::LAYER_RECORD;
-use super::{State, Store, lock};
+use super::{State, Store};
 use crate::base::error::Result;
+use crate::base::lock;
 use crate::host::{self, fs};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);

@@ -6,7 +6,7 @@ mod records;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 pub use self::free::{Lease, Scratch};
@@ -17,6 +17,7 @@ use super::digest::is_hex;
 use super::pull::Downloads;
 use super::reference::Reference;
 use crate::base::error::{Context, Error, Result};
+use crate::base::lock;
 use crate::base::text::excerpt;
 use crate::host::{self, fs};
 use crate::{ensure, error};
@@ -63,10 +64,6 @@ struct Slot {
     is_on_disk: bool,
     /// Present while the layer is whole.
     record: Option<Arc<LayerRecord>>,
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Store {

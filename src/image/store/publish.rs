@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::records::{self, ImageRecord, LAYER_RECORD, LayerRecord, Origin};
-use super::{Lease, Scratch, Store, lock};
+use super::{Lease, Scratch, Store};
 use crate::base::error::{Context, Result};
+use crate::base::lock;
 use crate::error;
 use crate::host::{flush, fs};
 use crate::image::digest::Digest;
