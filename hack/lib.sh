@@ -83,3 +83,18 @@ need_kubernetes() {
     need openssl busybox
     target=${XDG_CACHE_HOME:-$HOME/.cache}/belay need_conda kubernetes etcd kubernetes-{client,node,server}=1.34
 }
+
+# Release builds of belay, unless $BELAY_BIN names one, and of lab, with what it takes to compare runtimes.
+need_comparison() {
+    need_toolchain
+    need_node
+    need busybox
+    # containerd 2 needs a newer crun than Debian 12 has. conda-forge's cannot run on cgroup v2.
+    if [[ ! -e /sys/fs/cgroup/cgroup.controllers ]]; then
+        target=${XDG_CACHE_HOME:-$HOME/.cache}/belay need_conda crun crun=1.27
+    fi
+    need crun
+    # Built apart, so that lab's features do not find their way into belay.
+    [[ ${BELAY_BIN-} ]] || (cd "$repo" && cargo build --release)
+    (cd "$repo" && cargo build --release --package belay-lab)
+}

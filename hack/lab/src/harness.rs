@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use crate::node::Node;
 
+pub(crate) const IN_NODE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../in-node");
 const INNER_TEST: &str = "BELAY_INNER_TEST";
 const PASSED: &str = "the body ran to its end on the node";
 
@@ -60,7 +61,7 @@ fn run(node_args: &[&str], body: impl AsyncFnOnce(&Node) -> Result<()>) {
     if env::var(INNER_TEST).is_ok_and(|inner| inner == name) {
         return run_here(body);
     }
-    let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../in-node"))
+    let output = Command::new(IN_NODE)
         .args(node_args)
         .arg(env::current_exe().expect("the test binary has a path"))
         .args(["--exact", &name, "--include-ignored", "--nocapture", "--quiet"])

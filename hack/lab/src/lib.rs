@@ -1,5 +1,6 @@
 //! The rig behind belay's tests, demo, race suite and benchmarks. docs/testing.md shows how the parts fit.
 
+pub mod bench;
 pub mod census;
 pub mod cgroup;
 pub mod cluster;
@@ -8,6 +9,7 @@ pub mod cri;
 pub mod critest;
 pub mod daemon;
 pub mod demo;
+pub mod errand;
 pub mod gate;
 pub mod harness;
 pub mod image;
@@ -15,6 +17,7 @@ pub mod inspect;
 pub mod netns;
 pub mod node;
 pub mod process;
+pub mod race;
 pub mod registry;
 pub mod request;
 pub mod rivals;

@@ -13,6 +13,16 @@ enum Command {
     Node { command: Vec<std::ffi::OsString> },
     /// Time the deletion of pods that are stuck while they start
     BenchDelete(belay_lab::cluster::bench::Options),
+    /// Race a runtime, and show what held and what leaked
+    Race(belay_lab::race::Options),
+    /// Measure belay, the bare work under it, and other runtimes
+    Bench(belay_lab::bench::Options),
+    /// One part of `race`, on the node that was made for it
+    #[command(hide = true)]
+    RaceErrand { errand: String },
+    /// One part of `bench`, likewise
+    #[command(hide = true)]
+    BenchErrand { errand: String },
 }
 
 #[tokio::main]
@@ -20,6 +30,10 @@ async fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Critest(options) => belay_lab::critest::run(&options).await,
         Command::Demo => belay_lab::demo::run().await,
+        Command::RaceErrand { errand } => belay_lab::errand::serve(&errand, belay_lab::race::play).await,
+        Command::Bench(options) => belay_lab::bench::run(options).await,
+        Command::BenchErrand { errand } => belay_lab::errand::serve(&errand, belay_lab::bench::measure).await,
+        Command::Race(options) => belay_lab::race::run(options).await,
         Command::Node { command } => belay_lab::cluster::shell::run(command).await,
         Command::BenchDelete(options) => belay_lab::cluster::bench::run(options).await,
     }

@@ -1,0 +1,67 @@
+//! SIGKILLs of the daemon at random instants of churn.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+use tokio::time::sleep;
+
+use super::churn::Churn;
+use super::{Faults, dice, progress};
+use crate::race::stage::Stage;
+use crate::wait::{bounded, eventually, stretch, within};
+
+const CLIENTS: usize = 4;
+
+pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, count: u64) -> Result<String> {
+    let Stage { daemon, client, .. } = stage;
+    let churn = Churn::new(client);
+    let residents = churn.settle(3).await?;
+    let (kills, early, is_up) = (Cell::new(0), Cell::new(0), Cell::new(true));
+    let killer = async {
+        let (mut dice, mut answers) = (dice(seed, CLIENTS), churn.answers.subscribe());
+        while kills.get() < count {
+            // Counting calls and not time reaches the late steps of a life on a machine of any speed.
+            let enough = *answers.borrow() + dice.u64(..12 * CLIENTS as u64);
+            let _ = bounded("the churn", answers.wait_for(|answers| *answers >= enough)).await;
+            sleep(Duration::from_millis(dice.u64(..20))).await;
+            is_up.set(false);
+            kills.set(kills.get() + 1);
+            daemon.kill().await?;
+            // One time in five it is killed again while it recovers, which is not counted as a kill of churn.
+            while dice.u8(..5) == 0 {
+                daemon.spawn()?;
+                sleep(Duration::from_millis(dice.u64(..60))).await;
+                daemon.kill().await?;
+                early.set(early.get() + 1);
+            }
+            daemon.start().await?;
+            is_up.set(true);
+            progress(kills.get(), count, "kills");
+        }
+        anyhow::Ok(())
+    };
+    let churner = async |index| {
+        let mut dice = dice(seed, index);
+        while kills.get() < count {
+            let before = (kills.get(), is_up.get());
+            let pod = churn.admit(&mut dice)?;
+            if let Err(error) = churn.live(&pod, &mut dice).await
+                && before == (kills.get(), true)
+            {
+                faults.add(error.context("with the daemon up all along"));
+            }
+            // What will not go now is left to the garbage collection at the end.
+            let _ = within(stretch(Duration::from_secs(20)), async || client.evict(&pod).await).await;
+            eventually(async || Ok(client.cri.version().await?)).await?;
+        }
+        anyhow::Ok(())
+    };
+    tokio::try_join!(killer, try_join_all((0..CLIENTS).map(churner)))?;
+    for resident in &residents {
+        faults.note(churn.see_off(resident).await);
+    }
+    let (early, lives, failures) = (early.get(), churn.lives.get(), &churn.failures);
+    Ok(format!("{count} SIGKILLs in churn and {early} in start-up, over {lives} pods; calls cut: {failures}"))
+}

@@ -1,0 +1,54 @@
+//! Short storms, and the named races of hack/race. docs/race.md has the long ones.
+
+use belay_lab::prelude::*;
+use belay_lab::race::storm::Storm;
+use belay_lab::race::{Errand, Race, Scenario, play};
+use belay_lab::rivals::Runtime;
+use belay_lab::wait::patience;
+
+fn holds(race: Race) {
+    on_node(async |node| {
+        let verdict = play(node, Errand { runtime: Runtime::Belay, race, seed: 7, grace: patience() }).await?;
+        ensure!(verdict.is_sound(), "{}\n{}\n{}", verdict.summary, verdict.cell(), verdict.details);
+        Ok(())
+    });
+}
+
+#[test]
+fn creates_cut_at_random_leave_nothing() {
+    holds(Race::Storm(Storm::Cuts { count: 150 }));
+}
+
+#[test]
+fn kills_at_random_leave_nothing() {
+    holds(Race::Storm(Storm::Kills { count: 15 }));
+}
+
+#[test]
+fn steady_pods_stay_steady_amid_churn() {
+    holds(Race::Storm(Storm::Steady { seconds: 5, pods: 10 }));
+}
+
+#[test]
+fn a_stampede_of_stops_and_removes_is_all_answered() {
+    holds(Race::Scenario(Scenario::Stampede));
+}
+
+#[test]
+fn a_stop_at_any_instant_of_a_start_ends_the_container() {
+    holds(Race::Scenario(Scenario::StopInStart));
+}
+
+#[test]
+fn the_judge_sees_an_address_that_a_lying_plugin_kept() {
+    on_node(async |node| {
+        let stage = belay_lab::race::stage::Stage::set(node, Runtime::Belay, &Network::default()).await?;
+        stage.client.launch(&pod("web")).await?;
+        let mut lie = node.cni.script("DEL:before", "exit 0");
+        let mut verdict = belay_lab::race::Verdict::default();
+        verdict.weigh(&stage.collect(Duration::ZERO).await?);
+        lie.reached().await?;
+        ensure!(!verdict.is_sound() && verdict.cell().starts_with("**leak**: 1 address"), "{}", verdict.cell());
+        Ok(())
+    });
+}
