@@ -25,6 +25,22 @@ const STORED: &[&str] = &[
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
     let descriptors = protox::compile(["cri/services.proto"], ["proto"])?;
+    let admin = protox::compile(["belay/admin.proto"], ["proto"])?;
+
+    let mut methods = Vec::new();
+    for file in descriptors.file.iter().chain(&admin.file) {
+        for service in &file.service {
+            let (package, name) = (file.package(), service.name());
+            methods.extend(service.method.iter().map(|method| format!("/{package}.{name}/{}", method.name())));
+        }
+    }
+    std::fs::write(std::env::var("OUT_DIR")? + "/methods.rs", format!("{methods:?}"))?;
+
+    tonic_prost_build::configure()
+        .build_transport(false)
+        .message_attribute(".", r#"#[derive(serde::Serialize)] #[serde(rename_all = "camelCase")]"#)
+        .compile_fds(admin)?;
+
     let mut builder = tonic_prost_build::configure().build_client(false).btree_map(".");
     for message in STORED {
         builder = builder.message_attribute(

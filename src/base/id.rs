@@ -13,21 +13,40 @@ use crate::base::error::{Error, Result};
 use crate::base::text::hex;
 use crate::{ensure, error};
 
-/// 64 hex digits, of which the last 8 are a check value: it tells a leftover of ours from another runtime's.
+/// 64 hex digits: 48 at random, 8 for its [`Maker`], and 8 of a check value, which tells a leftover of belay's from
+/// another runtime's.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Id(Arc<str>);
 
-const RANDOM_DIGITS: usize = 56;
+const RANDOM_DIGITS: usize = 48;
+const CHECKED_DIGITS: usize = 56;
+
+/// Tells one daemon's ids from those of another that shares its cgroups or its leases.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Maker([u8; 4]);
+
+impl Maker {
+    /// From the root's path and not its contents, so that a daemon whose root was wiped still knows its leftovers. The
+    /// machine id differs for a daemon in a container, which may use the same path for another folder.
+    pub fn new(machine_id: &[u8], root: &std::path::Path) -> Self {
+        let hash = ring::digest::digest(&SHA256, &[machine_id, root.as_os_str().as_encoded_bytes()].concat());
+        Self(std::array::from_fn(|position| hash.as_ref()[position]))
+    }
+}
 
 impl Id {
-    pub fn random() -> Result<Self> {
-        Ok(Self::with_check_value(&hex(&random::<{ RANDOM_DIGITS / 2 }>()?)))
+    pub fn random(maker: Maker) -> Result<Self> {
+        Ok(Self::with_check_value(&(hex(&random::<{ RANDOM_DIGITS / 2 }>()?) + &hex(&maker.0))))
+    }
+
+    pub fn is_made_by(&self, maker: Maker) -> bool {
+        self[RANDOM_DIGITS..CHECKED_DIGITS] == hex(&maker.0)
     }
 
     /// `None` unless `text` is an id that belay made.
     pub fn parse(text: &str) -> Option<Self> {
-        let digits = text.get(..RANDOM_DIGITS).filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()));
+        let digits = text.get(..CHECKED_DIGITS).filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()));
         digits.map(Self::with_check_value).filter(|id| **id == *text)
     }
 
@@ -113,7 +132,7 @@ mod tests {
 
     #[test]
     fn only_ids_with_our_check_value_parse() {
-        let id = Id::random().unwrap();
+        let id = Id::random(Maker::default()).unwrap();
         assert_eq!(id.len(), 64);
         assert_eq!(Id::parse(&id), Some(id.clone()));
         for foreign in [&"a".repeat(64), &id[..63], &format!("{id}0"), ""] {
@@ -124,6 +143,13 @@ mod tests {
     #[test]
     fn the_check_value_never_changes() {
         assert_eq!(&Id::with_check_value(&"0".repeat(56))[56..], "8e58bbaf");
+    }
+
+    #[test]
+    fn a_makers_mark_never_changes() {
+        let id = Id::random(Maker::new(b"machine", "/var/lib/belay".as_ref())).unwrap();
+        assert_eq!(&id[48..56], "f9ecc87e");
+        assert!(!id.is_made_by(Maker::new(b"machine", "/var/lib/other".as_ref())));
     }
 
     #[test]

@@ -1,9 +1,12 @@
 //! What every other module may use: it knows nothing of pods or of the host.
 
+pub mod admin;
 pub mod api;
 pub mod error;
 pub mod failpoint;
 pub mod id;
+pub mod metrics;
+pub mod subject;
 pub mod task;
 pub mod text;
 

@@ -1,167 +1,115 @@
-//! The settings: each is a flag, and a key of the same name in the optional TOML file. The flag wins.
+//! The settings, each defined once: its flag, key, default, help and the forms that it takes.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
-use serde::Deserialize;
+use clap::Args;
+use jiff::SignedDuration;
+use tracing_subscriber::filter::Targets;
 
-use crate::base::error::{Context, Result};
-use crate::base::text;
+use super::client::without_scheme;
+use super::logging;
+use crate::base::error::Result;
 use crate::host::cgroup::Driver;
-use crate::host::layout::Layout;
-use crate::host::{self, fs};
-use crate::{ensure, error};
 
-const FILE_LIMIT: u64 = 1 << 20;
-
-#[derive(Args, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Options {
-    /// A TOML file whose keys are these flags' names
-    #[arg(long, value_name = "FILE")]
-    #[serde(skip)]
-    config: Option<PathBuf>,
-    /// The CRI socket, for root only [default: /run/belay/belay.sock]
-    #[arg(long, value_name = "PATH")]
-    socket: Option<PathBuf>,
-    /// Records and images; survives a reboot [default: /var/lib/belay]
-    #[arg(long, value_name = "DIR")]
-    root: Option<PathBuf>,
-    /// Namespaces, mounts and sockets; does not survive a reboot [default: /run/belay]
-    #[arg(long, value_name = "DIR")]
-    state: Option<PathBuf>,
-    /// Where the CNI config is [default: /etc/cni/net.d]
-    #[arg(long, value_name = "DIR")]
-    cni_conf_dir: Option<PathBuf>,
-    /// Where CNI plugins are; repeatable [default: /opt/cni/bin, /usr/lib/cni]
-    #[arg(long, value_name = "DIR")]
-    cni_bin_dir: Vec<PathBuf>,
-    /// How long one plugin's DEL may take before it is killed and retried [default: 60]
-    #[arg(long, value_name = "SECS")]
-    cni_del_timeout: Option<u64>,
-    /// A name on PATH, or a path [default: crun if it works on this host, else runc]
-    #[arg(long, value_name = "PROGRAM")]
-    oci_runtime: Option<PathBuf>,
-    /// auto means systemd where systemd runs [default: auto]
-    #[arg(long, value_name = "DRIVER")]
-    cgroup_driver: Option<DriverChoice>,
-    /// Mirrors and certificates, as HOST/hosts.toml [default: /etc/belay/certs.d]
-    #[arg(long, value_name = "DIR")]
-    registry_config_dir: Option<PathBuf>,
-    /// How long a registry may be silent before a pull tries again [default: 60]
-    #[arg(long, value_name = "SECS")]
-    pull_stall_timeout: Option<u64>,
-    /// Ends the slow create or pull of a deleted pod; kubelet's own file is enough [default: off]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// This node's name in the cluster [default: the host name]
+#[derive(Args)]
+pub struct Config {
+    /// The CRI socket, for root only
+    #[arg(long, value_name = "PATH", value_parser = socket, default_value = "/run/belay/belay.sock")]
+    pub socket: PathBuf,
+    /// Records and images; survives a reboot
+    #[arg(long, value_name = "DIR", value_parser = path, default_value = "/var/lib/belay")]
+    pub root: PathBuf,
+    /// Namespaces, mounts and sockets; does not survive a reboot
+    #[arg(long, value_name = "DIR", value_parser = path, default_value = "/run/belay")]
+    pub state: PathBuf,
+    /// Where the CNI config is
+    #[arg(long, value_name = "DIR", value_parser = path, default_value = "/etc/cni/net.d")]
+    pub cni_conf_dir: PathBuf,
+    /// Where CNI plugins are; takes several, and the first match counts
+    #[arg(long, value_name = "DIR", value_parser = path, value_delimiter = ':')]
+    #[arg(default_values = ["/opt/cni/bin", "/usr/lib/cni"])]
+    pub cni_bin_dir: Vec<PathBuf>,
+    /// How long one plugin's DEL may take before it is killed and retried
+    #[arg(long, value_name = "SECS", value_parser = some_seconds, default_value = "60")]
+    pub cni_del_timeout: Duration,
+    /// The OCI runtime, as a name on PATH or a path; if unset, crun if it works on this host, else runc
+    #[arg(long, value_name = "PROGRAM", value_parser = program)]
+    pub oci_runtime: Option<PathBuf>,
+    /// cgroupfs, systemd, or auto, which means systemd where systemd runs
+    #[arg(long, value_name = "DRIVER", value_parser = driver, default_value = "auto")]
+    pub cgroup_driver: Driver,
+    /// Mirrors and certificates, as HOST/hosts.toml
+    #[arg(long, value_name = "DIR", value_parser = path, default_value = "/etc/belay/certs.d")]
+    pub registry_config_dir: PathBuf,
+    /// How long a registry may be silent before a pull tries again; 0 means for ever
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "60")]
+    pub pull_stall_timeout: Duration,
+    /// Lets belay end the slow create or pull of a deleted pod; kubelet's own file is enough; off if unset
+    #[arg(long, value_name = "FILE", value_parser = path)]
+    pub kubeconfig: Option<PathBuf>,
+    /// This node's name in the cluster; the host name if unset
     #[arg(long, value_name = "NAME")]
     node_name: Option<String>,
-    /// Where exec, attach and port-forward are served [default: 127.0.0.1:0]
-    #[arg(long, value_name = "IP:PORT")]
-    stream_address: Option<SocketAddr>,
-    /// Where Prometheus metrics are served [default: off]
-    #[arg(long, value_name = "IP:PORT")]
-    metrics_address: Option<SocketAddr>,
-    /// [default: text]
-    #[arg(long, value_name = "FORMAT")]
-    log_format: Option<LogFormat>,
-    /// A level, or a list such as warn,belay::image=debug [default: info]
-    #[arg(long, value_name = "FILTER")]
-    log_filter: Option<String>,
-}
-
-#[derive(Clone, Copy, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum DriverChoice {
-    Auto,
-    Cgroupfs,
-    Systemd,
-}
-
-#[derive(Clone, Copy, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
-/// The settings in force.
-pub struct Config {
-    pub socket: PathBuf,
-    pub layout: Layout,
-    pub cni_conf_dir: PathBuf,
-    pub cni_bin_dirs: Vec<PathBuf>,
-    pub cni_del_timeout: Duration,
-    pub oci_runtime: Option<PathBuf>,
-    pub cgroup_driver: Driver,
-    pub registry_config_dir: PathBuf,
-    pub pull_stall_timeout: Duration,
-    pub kubeconfig: Option<PathBuf>,
-    pub node_name: String,
+    /// Where exec, attach and port-forward are served; port 0 means any free one
+    #[arg(long, value_name = "IP:PORT", value_parser = address, default_value = "127.0.0.1:0")]
     pub stream_address: SocketAddr,
+    /// Where Prometheus metrics are served; off if unset
+    #[arg(long, value_name = "IP:PORT", value_parser = address)]
     pub metrics_address: Option<SocketAddr>,
-    pub log_format: LogFormat,
-    pub log_filter: String,
+    /// The log's format: text or json
+    #[arg(long, value_name = "FORMAT", ignore_case = true, default_value = "text")]
+    pub log_format: logging::Format,
+    /// What is logged: a level, or a list such as warn,belay::image=debug
+    #[arg(long, value_name = "FILTER", value_parser = logging::parse_filter, default_value = "info")]
+    pub log_filter: Targets,
 }
 
-impl Options {
-    pub fn resolve(self) -> Result<Config> {
-        let file = self.config.as_deref().map(load).transpose()?.unwrap_or_default();
-        let path = |flag: Option<PathBuf>, key: Option<PathBuf>, default: &str| {
-            absolute(flag.or(key).unwrap_or_else(|| default.into()))
-        };
-        let seconds = |name: &str, value: Option<u64>| {
-            ensure!(value != Some(0), Invalid, "{name} must be at least 1 second");
-            Ok(Duration::from_secs(value.unwrap_or(60)))
-        };
-        let bin_dirs = [self.cni_bin_dir, file.cni_bin_dir].into_iter().find(|dirs| !dirs.is_empty());
-        Ok(Config {
-            socket: path(self.socket, file.socket, "/run/belay/belay.sock")?,
-            layout: Layout {
-                root: path(self.root, file.root, "/var/lib/belay")?,
-                state: path(self.state, file.state, "/run/belay")?,
-            },
-            cni_conf_dir: path(self.cni_conf_dir, file.cni_conf_dir, "/etc/cni/net.d")?,
-            cni_bin_dirs: bin_dirs
-                .unwrap_or_else(|| vec!["/opt/cni/bin".into(), "/usr/lib/cni".into()])
-                .into_iter()
-                .map(absolute)
-                .collect::<Result<_>>()?,
-            cni_del_timeout: seconds("cni-del-timeout", self.cni_del_timeout.or(file.cni_del_timeout))?,
-            oci_runtime: self.oci_runtime.or(file.oci_runtime),
-            cgroup_driver: match self.cgroup_driver.or(file.cgroup_driver) {
-                Some(DriverChoice::Cgroupfs) => Driver::Cgroupfs,
-                Some(DriverChoice::Systemd) => Driver::Systemd,
-                Some(DriverChoice::Auto) | None if sd_notify::booted().unwrap_or(false) => Driver::Systemd,
-                Some(DriverChoice::Auto) | None => Driver::Cgroupfs,
-            },
-            registry_config_dir: path(self.registry_config_dir, file.registry_config_dir, "/etc/belay/certs.d")?,
-            pull_stall_timeout: seconds("pull-stall-timeout", self.pull_stall_timeout.or(file.pull_stall_timeout))?,
-            kubeconfig: self.kubeconfig.or(file.kubeconfig).map(absolute).transpose()?,
-            // kubelet registers under the host name in lower case.
-            node_name: self
-                .node_name
-                .or(file.node_name)
-                .map_or_else(|| host::hostname().map(|name| name.to_lowercase()), Ok)?,
-            stream_address: self.stream_address.or(file.stream_address).unwrap_or(([127, 0, 0, 1], 0).into()),
-            metrics_address: self.metrics_address.or(file.metrics_address),
-            log_format: self.log_format.or(file.log_format).unwrap_or(LogFormat::Text),
-            log_filter: self.log_filter.or(file.log_filter).unwrap_or_else(|| "info".into()),
-        })
+impl Config {
+    pub fn node_name(&self) -> Result<String> {
+        // kubelet registers under the host name in lower case.
+        self.node_name.clone().map_or_else(|| Ok(crate::host::hostname()?.to_lowercase()), Ok)
     }
 }
 
-fn absolute(path: PathBuf) -> Result<PathBuf> {
-    std::path::absolute(&path).with_context(|| format!("the path {path:?}"))
+fn path(text: &str) -> Result<PathBuf, String> {
+    std::path::absolute(text).map_err(|_| "it must be a path".into())
 }
 
-fn load(path: &Path) -> Result<Options> {
-    let text = text::decode(&fs::read_limited(path, FILE_LIMIT)?).context(path.display())?;
-    toml::from_str(&text).map_err(|error| {
-        let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
-        error!(Invalid, "{}, line {line}: {}", path.display(), error.message())
-    })
+fn socket(text: &str) -> Result<PathBuf, String> {
+    path(&without_scheme(Path::new(text)).to_string_lossy())
+}
+
+fn program(text: &str) -> Result<PathBuf, String> {
+    if text.contains('/') || text.is_empty() { path(text) } else { Ok(text.into()) }
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let with_unit = || text.trim().parse::<SignedDuration>().ok().filter(|time| time.subsec_nanos() == 0);
+    let seconds = text.trim().parse::<u32>().ok().or_else(|| with_unit()?.as_secs().try_into().ok());
+    Ok(Duration::from_secs(seconds.ok_or("it must be a whole number of seconds, or a time such as 90s or 2m")?.into()))
+}
+
+fn some_seconds(text: &str) -> Result<Duration, String> {
+    Some(seconds(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be at least 1 second".into())
+}
+
+fn driver(text: &str) -> Result<Driver, String> {
+    match &*text.trim().to_lowercase() {
+        "systemd" => Ok(Driver::Systemd),
+        "auto" if sd_notify::booted().unwrap_or(false) => Ok(Driver::Systemd),
+        "auto" | "cgroupfs" => Ok(Driver::Cgroupfs),
+        _ => Err("it must be auto, cgroupfs or systemd".into()),
+    }
+}
+
+/// Also as Go programs write one.
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let parsed = match text.trim().split_once(':') {
+        Some(("", port)) => port.parse().ok().map(|port: u16| (Ipv4Addr::UNSPECIFIED, port).into()),
+        Some(("localhost", port)) => port.parse().ok().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into()),
+        _ => text.trim().parse().ok(),
+    };
+    parsed.ok_or_else(|| "it must be an address and a port, such as 127.0.0.1:9100 or [::1]:9100".into())
 }

@@ -33,5 +33,7 @@ pub fn man(belay: Command) -> Result<String> {
             page += "\n";
         }
     }
-    Ok(page)
+    let mut exit_codes = Vec::new();
+    top.render_extra_section(&mut exit_codes)?;
+    Ok(page + &String::from_utf8(exit_codes)?.replace(".SH EXTRA\nExit codes:", ".SH \"EXIT STATUS\"\n.nf"))
 }

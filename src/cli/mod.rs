@@ -1,21 +1,41 @@
 //! The `belay` command.
 
+mod audit;
+mod client;
 mod config;
+mod doctor;
 mod instance;
 mod logging;
 mod manual;
+mod metrics;
+mod output;
+mod pods;
 mod serve;
+mod settings;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::config::Options;
-use crate::base::error::Result;
+use self::client::{Daemon, QUICK, call};
+use self::output::{Output, print};
+use self::settings::Flags;
+use crate::base::admin::GetSettingsRequest;
+use crate::base::error::{Context, Kind, Result};
 use crate::base::text::printable;
 
+const EXIT_CODES: &str = "\
+Exit codes:
+  0  Success
+  1  Failure
+  2  A mistake on the command line
+  3  audit or doctor found something wrong
+  4  No such pod
+  5  No daemon answers
+  6  Only root may do this";
+
 #[derive(Parser)]
-#[command(name = "belay", version, about)]
+#[command(name = "belay", version, about, after_help = EXIT_CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -24,35 +44,135 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the daemon
-    Serve(Box<Options>),
+    Serve(Flags),
+    #[command(flatten)]
+    Tool(Tool),
+}
+
+#[derive(Subcommand)]
+enum Tool {
+    /// List every sandbox, with its phase and the step that it is at
+    Pods {
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Show a sandbox's timeline, what it waits on, what cancelled it and what it still holds
+    ///
+    /// This also works for the latest creates that failed or were aborted, after their sandboxes are gone.
+    Explain {
+        /// NAMESPACE/NAME, NAME, or the start of a sandbox's id
+        pod: String,
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Give up a CNI DEL that will never succeed, and free the rest of the sandbox
+    ///
+    /// Each plugin gets one last try. What belongs to one that still fails may leak, and is noted in ROOT/abandoned.
+    Abandon {
+        /// NAMESPACE/NAME, NAME, or the start of a sandbox's id
+        pod: String,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// List the leases, namespaces, mounts, cgroups and processes that belong to no pod
+    Audit {
+        /// Free those that this daemon provably made. Safe while pods come and go, and beside other runtimes
+        #[arg(long)]
+        fix: bool,
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Check that this host can run pods, and say how to mend what fails
+    ///
+    /// It needs no daemon, and takes the same settings as serve.
+    Doctor {
+        /// How many pods the limits must allow
+        #[arg(long, value_name = "N", default_value_t = 110)]
+        pods: u32,
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        flags: Flags,
+    },
+    /// Print the settings that these flags and the config file come to, as a config file
+    Config {
+        /// Print those of the running daemon instead
+        #[arg(long)]
+        running: bool,
+        /// A commented file, or JSON for a script
+        #[arg(short, long, value_name = "FORMAT", default_value = "toml", value_parser = ["toml", "json"])]
+        output: String,
+        #[command(flatten)]
+        flags: Flags,
+    },
     /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
     /// Print the manual page, as roff
     Man,
 }
 
 pub fn main() -> ExitCode {
-    match run(Cli::parse().command) {
-        Ok(()) => ExitCode::SUCCESS,
+    let outcome = match Cli::parse().command {
+        Command::Serve(flags) => {
+            // The other codes are about reaching a daemon.
+            flags.resolve().and_then(serve::serve).map(|()| true).map_err(|error| error.with_kind(Kind::Other))
+        }
+        Command::Tool(tool) => {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            runtime.context("starting").and_then(|runtime| runtime.block_on(run(tool)))
+        }
+    };
+    ExitCode::from(match outcome {
+        Ok(true) => 0,
+        Ok(false) => 3,
         Err(error) => {
             eprintln!("belay: {}", printable(&error.message));
-            ExitCode::FAILURE
+            match error.kind {
+                Kind::NotFound => 4,
+                Kind::Unavailable => 5,
+                Kind::Denied => 6,
+                _ => 1,
+            }
         }
-    }
+    })
 }
 
-fn run(command: Command) -> Result<()> {
-    match command {
-        Command::Serve(options) => serve::serve(options.resolve()?),
-        Command::Completions { shell } => print(&manual::completions(shell, Cli::command())?),
-        Command::Man => print(&manual::man(Cli::command())?),
+/// Says whether all was found in order.
+async fn run(tool: Tool) -> Result<bool> {
+    match tool {
+        Tool::Pods { output, daemon } => pods::list(&daemon.socket()?, &output).await?,
+        Tool::Explain { pod, output, daemon } => pods::explain(&daemon.socket()?, pod, &output).await?,
+        Tool::Abandon { pod, yes, output, daemon } => pods::abandon(&daemon.socket()?, pod, yes, &output).await?,
+        Tool::Audit { fix, output, daemon } => return audit::audit(&daemon.socket()?, fix, &output).await,
+        Tool::Doctor { pods, output, flags } => return doctor::doctor(&flags.resolve()?.config, pods, &output).await,
+        Tool::Config { running, output, flags } => print_settings(flags, running, output == "json").await?,
+        Tool::Completions { shell } => print(&manual::completions(shell, Cli::command())?)?,
+        Tool::Man => print(&manual::man(Cli::command())?)?,
     }
+    Ok(true)
 }
 
-/// A reader that has had enough, as `head` has, is no error.
-fn print(text: &str) -> Result<()> {
-    match std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
+async fn print_settings(flags: Flags, of_the_daemon: bool, as_json: bool) -> Result<()> {
+    let settings = flags.resolve()?;
+    let file = if of_the_daemon {
+        let socket = &settings.config.socket;
+        call(socket, QUICK, async |mut daemon| daemon.get_settings(GetSettingsRequest {}).await).await?.toml
+    } else {
+        settings.to_toml()
+    };
+    print(&if as_json { serde_json::to_string_pretty(&toml::from_str::<toml::Table>(&file)?)? + "\n" } else { file })
 }

@@ -3,15 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
 use super::config::Config;
-use super::{instance, logging};
+use super::settings::Settings;
+use super::{instance, logging, metrics};
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
+use crate::base::id::Maker;
 use crate::container::Node;
 use crate::container::runtime::OciRuntime;
 use crate::host::cgroup::Cgroups;
@@ -25,10 +28,11 @@ use crate::{cri, ensure, image, kube, monitor, stream};
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
-pub fn serve(config: Config) -> Result<()> {
+pub fn serve(settings: Settings) -> Result<()> {
+    let (as_toml, config) = (settings.to_toml(), settings.config);
     ensure!(nix::unistd::geteuid().is_root(), Denied, "the daemon must run as root");
-    logging::start(config.log_format, &config.log_filter)?;
-    let Layout { root, state } = &config.layout;
+    logging::start(config.log_format, config.log_filter.clone())?;
+    let Config { root, state, .. } = &config;
     let _locks = [
         instance::lock(&root.join("lock"), root)?,
         instance::lock(&config.socket.with_added_extension("lock"), &config.socket)?,
@@ -45,16 +49,17 @@ pub fn serve(config: Config) -> Result<()> {
         .enable_all()
         .build()
         .context("starting threads")?;
-    let served = runtime.block_on(run(config));
+    let served = runtime.block_on(run(config, as_toml));
     // Whatever a blocking thread is in the middle of, a crash could have interrupted as well.
     runtime.shutdown_background();
     served
 }
 
-async fn run(config: Config) -> Result<()> {
+async fn run(config: Config, as_toml: String) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let streams = stream::Server::bind(config.stream_address).await?;
-    let cni = Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dirs.clone(), config.cni_del_timeout);
+    let scrapes = OptionFuture::from(config.metrics_address.map(metrics::bind)).await.transpose()?;
+    let cni = Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dir.clone(), config.cni_del_timeout);
     let pods = Pods::new(prepare_node(&config)?, cni.clone());
     let recovering = Arc::clone(&pods);
     failpoint::around("recovery.load", "-", blocking(move || recovering.recover())).await?;
@@ -62,9 +67,15 @@ async fn run(config: Config) -> Result<()> {
     let _ = cni.load().await;
     tokio::spawn(cni.follow(pods.node.cgroups.tracker("cni-status")));
 
-    let watch = config.kubeconfig.map(|kubeconfig| kube::Watch::new(kubeconfig, config.node_name));
+    if let Some(listener) = scrapes {
+        tokio::spawn(metrics::serve(listener, pods.clone()));
+    }
+
+    let node_name = config.node_name()?;
+    let watch = config.kubeconfig.map(|kubeconfig| kube::Watch::new(kubeconfig, node_name));
     let listener = tokio::net::UnixListener::from_std(instance::listen(&config.socket)?)?;
-    let mut server = tokio::spawn(cri::Service { pods: pods.clone(), streams: streams.clone(), watch }.serve(listener));
+    let mut server =
+        tokio::spawn(cri::Service { pods: pods.clone(), streams: streams.clone(), watch }.serve(listener, as_toml));
     let (socket, Node { runtime, cgroups, .. }) = (config.socket.display(), &*pods.node);
     let sandboxes = pods.with_prefix("").len();
     info!(%socket, runtime = runtime.version, cgroups = cgroups.layout(), driver = ?cgroups.driver, sandboxes, "serving");
@@ -83,10 +94,10 @@ async fn run(config: Config) -> Result<()> {
 }
 
 fn prepare_node(config: &Config) -> Result<Node> {
-    config.layout.prepare()?;
+    Layout { root: config.root.clone(), state: config.state.clone() }.prepare()?;
     // runc refuses a root filesystem whose path has a symlink, as /var/run is.
     let resolve = |dir: &std::path::Path| dir.canonicalize().context(dir.display());
-    let layout = Layout { root: resolve(&config.layout.root)?, state: resolve(&config.layout.state)? };
+    let layout = Layout { root: resolve(&config.root)?, state: resolve(&config.state)? };
     ensure!(layout.root != layout.state, Invalid, "--root and --state must be different folders");
     let cgroups = Cgroups::detect(config.cgroup_driver)?;
     cgroups.prepare()?;
@@ -100,6 +111,7 @@ fn prepare_node(config: &Config) -> Result<Node> {
         monitor: monitor::client::locate()?,
         images: image::Store::open(settings)?,
         boot_id: host::boot_id()?,
+        maker: Maker::new(&host::machine_id(), &layout.root),
         cgroups,
         layout,
     })

@@ -39,7 +39,7 @@ impl Containers {
         config: ContainerConfig,
         admit: impl Fn() -> Result<()>,
     ) -> Result<Id> {
-        let (id, span) = (Id::random()?, pod.span.clone());
+        let (id, span) = (Id::random(self.node.maker)?, pod.span.clone());
         let (plan, leases) = self.plan(pod, config)?;
         let record = self.describe(&id, &plan, &leases)?;
         let caller = {

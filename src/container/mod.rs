@@ -32,7 +32,7 @@ pub use self::spec::apparmor;
 use crate::base::api::{LinuxContainerResources, LinuxContainerUser, PodSandboxConfig};
 use crate::base::error::Result;
 use crate::base::id::{self, Id, Index};
-use crate::base::lock;
+use crate::base::{lock, subject};
 use crate::error;
 use crate::host::cgroup::{Cgroups, Parent, Tracker};
 use crate::host::fs::Owner;
@@ -52,6 +52,7 @@ pub struct Node {
     /// The path of `belay-monitor`.
     pub monitor: PathBuf,
     pub boot_id: String,
+    pub maker: id::Maker,
 }
 
 /// What a container needs to know of its sandbox.
@@ -79,7 +80,7 @@ impl Containers {
     }
 
     pub fn find(&self, prefix: &str) -> Result<Arc<Container>> {
-        id::find(&lock(&self.index), "container", prefix)
+        id::find(&lock(&self.index), "container", prefix).inspect(|container| subject::note(&container.span))
     }
 
     pub fn with_prefix(&self, prefix: &str) -> Vec<Arc<Container>> {

@@ -4,10 +4,11 @@ use serde_json::json;
 use tonic::Request;
 use tracing::Instrument;
 
-use super::{Batches, Reply, Service, reply, reply_in_batches, validate, verbose_info};
+use super::{Batches, Reply, Service, about_pod, reply, reply_in_batches, validate, verbose_info};
 use crate::base::api::image_service_server::ImageService;
 use crate::base::api::*;
 use crate::base::error::Result;
+use crate::base::metrics;
 use crate::container::stats::filesystem_usage;
 use crate::error;
 use crate::host::fs::Usage;
@@ -35,12 +36,10 @@ impl ImageService for Service {
         let (spec, pod) =
             (image.unwrap_or_default(), sandbox_config.as_ref().and_then(|config| config.metadata.as_ref()));
         validate::runtime_handler(&spec.runtime_handler)?;
-        let span = pod.map_or_else(tracing::Span::none, |pod| {
-            tracing::error_span!("pod", namespace = pod.namespace, name = pod.name, uid = pod.uid)
-        });
+        let span = about_pod(sandbox_config.as_ref());
         // Dropping this caller's wait ends the pull too, unless another caller still waits for it.
         let image = tokio::select! {
-            image = self.pods.node.images.pull(&spec.image, auth).instrument(span.clone()) => image?,
+            image = metrics::pull(self.pods.node.images.pull(&spec.image, auth)).instrument(span.clone()) => image?,
             () = self.pod_deleted(sandbox_config.as_ref()) => {
                 let pod = pod.map(|pod| format!("{}/{}", pod.namespace, pod.name)).unwrap_or_default();
                 let error = error!(Aborted, "pull of {} for {pod} aborted: pod was deleted", spec.image);

@@ -13,7 +13,31 @@ use tower::layer::{LayerFn, layer_fn};
 use tower::{Layer, Service};
 use tracing::{debug, info};
 
-/// Logs each call with its outcome and duration.
+use crate::base::metrics;
+use crate::base::subject::Subject;
+
+/// By number, as gRPC's own metrics spell them.
+const CODES: [&str; 17] = [
+    "OK",
+    "Canceled",
+    "Unknown",
+    "InvalidArgument",
+    "DeadlineExceeded",
+    "NotFound",
+    "AlreadyExists",
+    "PermissionDenied",
+    "ResourceExhausted",
+    "FailedPrecondition",
+    "Aborted",
+    "OutOfRange",
+    "Unimplemented",
+    "Internal",
+    "Unavailable",
+    "DataLoss",
+    "Unauthenticated",
+];
+
+/// Logs and counts each call, with its outcome and duration.
 pub fn trace<S>() -> LayerFn<fn(S) -> Trace<S>> {
     layer_fn(Trace)
 }
@@ -31,8 +55,9 @@ impl<S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let mut call = Call { uri: request.uri().clone(), began: Instant::now(), outcome: None };
-        let response = self.0.call(request);
+        let mut call =
+            Call { uri: request.uri().clone(), began: Instant::now(), subject: Subject::default(), outcome: None };
+        let response = call.subject.clone().follow(self.0.call(request));
         Box::pin(async move {
             let response = response.await?;
             call.finish(Status::from_header_map(response.headers()).unwrap_or_else(|| Status::ok("")));
@@ -45,6 +70,7 @@ impl<S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static
 struct Call {
     uri: tonic::codegen::http::Uri,
     began: Instant,
+    subject: Subject,
     outcome: Option<Status>,
 }
 
@@ -58,14 +84,22 @@ impl Drop for Call {
     fn drop(&mut self) {
         let (rpc, took) = (self.uri.path().rsplit('/').next().unwrap_or_default(), self.began.elapsed());
         let outcome = self.outcome.take().unwrap_or_else(|| Status::cancelled("the caller has gone"));
+        metrics::record(|metrics| metrics.rpc(known_method(self.uri.path()), CODES[outcome.code() as usize], took));
+        let _in_pod = self.subject.span().entered();
         // What befalls a pod is logged by its owner, under its name.
         let is_routine = matches!(outcome.code(), Code::Ok | Code::NotFound | Code::Aborted | Code::Cancelled);
         if is_routine || outcome.message().starts_with("sandbox ") {
             debug!(rpc, code = ?outcome.code(), ?took, "{}", outcome.message());
         } else {
-            info!(rpc, code = ?outcome.code(), ?took, "{}", crate::base::text::printable(outcome.message()));
+            info!(rpc, code = ?outcome.code(), ?took, "{}", outcome.message());
         }
     }
+}
+
+/// A client chooses the path, and must not be able to make a series for each.
+fn known_method(path: &str) -> &'static str {
+    const PATHS: &[&str] = &include!(concat!(env!("OUT_DIR"), "/methods.rs"));
+    PATHS.iter().find(|known| **known == path).and_then(|known| known.rsplit('/').next()).unwrap_or("other")
 }
 
 /// Lets in only root, and answers every call that is still open when the daemon exits: no caller sees a bare EOF.

@@ -1,5 +1,6 @@
 //! The gRPC server: it validates, converts and delegates.
 
+mod admin;
 mod containers;
 mod images;
 mod layers;
@@ -14,7 +15,9 @@ use std::sync::Arc;
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Code, Response, Status};
+use tracing::Span;
 
+use crate::base::admin::admin_server::AdminServer;
 use crate::base::api::PodSandboxConfig;
 use crate::base::api::image_service_server::ImageServiceServer;
 use crate::base::api::runtime_service_server::RuntimeServiceServer;
@@ -35,11 +38,12 @@ pub struct Service {
 
 impl Service {
     /// Serves until the daemon is exiting and the last answers are out.
-    pub async fn serve(self, listener: UnixListener) -> Result<()> {
+    pub async fn serve(self, listener: UnixListener, settings: String) -> Result<()> {
         let exiting = self.pods.exiting.clone();
         let layers = tower::ServiceBuilder::new().layer(layers::trace()).layer(layers::admission(exiting.clone()));
         let server = tonic::transport::Server::builder()
             .layer(layers.into_inner())
+            .add_service(AdminServer::new(admin::Service { pods: self.pods.clone(), settings }))
             .add_service(RuntimeServiceServer::new(self.clone()).max_decoding_message_size(MESSAGE_LIMIT))
             .add_service(ImageServiceServer::new(self).max_decoding_message_size(MESSAGE_LIMIT));
         let connections = tokio_stream::StreamExt::then(UnixListenerStream::new(listener), |accepted| async {
@@ -59,6 +63,15 @@ impl Service {
             None => std::future::pending().await,
         }
     }
+}
+
+/// Names in the log a pod that may have no sandbox yet, and so no id.
+fn about_pod(config: Option<&PodSandboxConfig>) -> Span {
+    let span = config.and_then(|config| config.metadata.as_ref()).map_or_else(Span::none, |pod| {
+        tracing::error_span!("pod", namespace = pod.namespace, name = pod.name, uid = pod.uid)
+    });
+    crate::base::subject::note(&span);
+    span
 }
 
 impl From<Error> for Status {

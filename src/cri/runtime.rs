@@ -6,15 +6,14 @@ use std::time::Duration;
 use serde_json::json;
 use tonic::Request;
 
-use super::{Batches, Reply, Service, containers, reply, reply_in_batches, sandboxes, validate, verbose_info};
+use super::{
+    Batches, Reply, Service, about_pod, containers, reply, reply_in_batches, sandboxes, validate, verbose_info,
+};
 use crate::base::api::runtime_service_server::RuntimeService;
 use crate::base::api::*;
 use crate::host::cgroup::Driver;
-use crate::host::{kernel_version, now};
+use crate::host::{USER_NAMESPACES_SINCE, kernel_version, now};
 use crate::pod::Resources;
-
-/// The first kernel whose overlayfs takes id-mapped layers.
-const USER_NAMESPACES_SINCE: (u32, u32) = (5, 19);
 
 fn seconds(timeout: i64) -> Duration {
     Duration::from_secs(timeout.try_into().unwrap_or(0))
@@ -83,6 +82,7 @@ impl RuntimeService for Service {
 
     async fn run_pod_sandbox(&self, request: Request<RunPodSandboxRequest>) -> Reply<RunPodSandboxResponse> {
         let request = request.into_inner();
+        about_pod(request.config.as_ref());
         let config = Arc::new(validate::sandbox(request.config, &request.runtime_handler)?);
         let id = self.pods.run(config.clone(), self.pod_deleted(Some(&config))).await?;
         reply(RunPodSandboxResponse { pod_sandbox_id: id.to_string() })

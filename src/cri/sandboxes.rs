@@ -76,5 +76,5 @@ pub fn status(sandbox: &Sandbox) -> PodSandboxStatus {
 }
 
 pub fn info(sandbox: &Sandbox) -> serde_json::Value {
-    json!({"config": sandbox.record.config, "resized": sandbox.resources()})
+    json!({"config": sandbox.record.config, "resized": sandbox.resources(), "explanation": sandbox.explain()})
 }

@@ -39,6 +39,7 @@ pub type Witness = Mutex<Option<Running>>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Running {
+    pub program: std::path::PathBuf,
     pub pid: i32,
     pub stderr: Vec<u8>,
 }
@@ -80,10 +81,11 @@ impl<'a> Call<'a> {
 
     /// Must be awaited to its end, or the child is left running.
     pub async fn run(mut self) -> Result<Output, Failure> {
+        let program = self.program.path.clone();
         let (child, stdout, stderr) = self.start().await.map_err(|error| Failure { error, started: false })?;
         let unwatched = Witness::default();
         let witness = self.witness.unwrap_or(&unwatched);
-        *lock(witness) = Some(Running { pid: child.pid(), stderr: Vec::new() });
+        *lock(witness) = Some(Running { program, pid: child.pid(), stderr: Vec::new() });
         let cancelled = async {
             match self.cancel {
                 Some(cancel) => cancel.cancelled().await,

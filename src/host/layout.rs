@@ -37,6 +37,11 @@ impl Layout {
         self.root.join("damaged")
     }
 
+    /// A note for each CNI DEL that a person gave up.
+    pub fn abandoned(&self) -> PathBuf {
+        self.root.join("abandoned")
+    }
+
     /// For each pod, its namespace pins and the files that its containers share.
     pub fn pod_dirs(&self) -> PathBuf {
         self.state.join("pods")

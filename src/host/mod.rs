@@ -14,6 +14,9 @@ pub mod sys;
 
 use crate::base::error::{Context, Result};
 
+/// The first kernel whose overlayfs takes id-mapped layers.
+pub const USER_NAMESPACES_SINCE: (u32, u32) = (5, 19);
+
 /// Runs blocking work off the async threads, inside the caller's tracing span. It runs to its end even if the
 /// returned future is dropped.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
@@ -30,6 +33,11 @@ pub fn now() -> i64 {
 pub fn boot_id() -> Result<String> {
     const FILE: &str = "/proc/sys/kernel/random/boot_id";
     Ok(std::fs::read_to_string(FILE).context(FILE)?.trim().to_owned())
+}
+
+/// Empty where there is none, as in most containers.
+pub fn machine_id() -> Vec<u8> {
+    std::fs::read("/etc/machine-id").unwrap_or_default().trim_ascii().into()
 }
 
 pub fn hostname() -> Result<String> {

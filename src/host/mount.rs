@@ -122,6 +122,11 @@ pub fn unmount(target: &Path) -> Result<()> {
     }
 }
 
+pub fn is_mount_point(path: &Path) -> bool {
+    let found = rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+    found.is_ok_and(|found| found.stx_attributes.contains(rustix::fs::StatxAttributes::MOUNT_ROOT))
+}
+
 /// Removes a folder of ours whose entries may be mount points.
 pub fn remove_dir(dir: &Path) -> Result<()> {
     for name in fs::names_in(dir)? {

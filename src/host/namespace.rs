@@ -57,7 +57,11 @@ impl Namespace {
 
     /// False for a pin that is missing, or is only a plain file.
     pub fn is_pinned_in(self, dir: &Path) -> bool {
-        statfs(&self.pin_in(dir)).is_ok_and(|filesystem| filesystem.filesystem_type() == NSFS_MAGIC)
+        Self::is_pin(&self.pin_in(dir))
+    }
+
+    pub fn is_pin(path: &Path) -> bool {
+        statfs(path).is_ok_and(|filesystem| filesystem.filesystem_type() == NSFS_MAGIC)
     }
 
     /// Runs `work` inside the pinned namespace. Sockets that it opens stay there.

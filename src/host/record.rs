@@ -157,7 +157,7 @@ mod tests {
 
     #[test]
     fn progress_and_notes_change_around_a_fixed_intent() {
-        let (dir, id) = (tempfile::tempdir().unwrap(), Id::random().unwrap());
+        let (dir, id) = (tempfile::tempdir().unwrap(), Id::random(Default::default()).unwrap());
         let file = RecordFile::new(dir.path(), &id);
         file.create(&"a long first progress", &"line\nbreak").unwrap();
         file.append(&[1]).unwrap();

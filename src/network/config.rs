@@ -27,29 +27,25 @@ pub struct Network {
 }
 
 impl Network {
-    /// Reads the first config in `conf_dir`. If that one is broken it is not skipped: the next would put pods on the
-    /// wrong network.
+    /// Reads the config, and makes sure that its plugins are installed.
     pub fn load(conf_dir: &Path, bin_dirs: &[PathBuf]) -> Result<Self> {
         let load = || -> Result<Self> {
-            let first = files_in(conf_dir, &["conf", "conflist", "json"])?.into_iter().next();
-            let path =
-                first.ok_or_else(|| error!(Other, "no .conf, .conflist or .json file in {}", conf_dir.display()))?;
-            let beside =
-                |name: &str| files_in(&conf_dir.join(name), &["conf"])?.iter().map(|path| read_object(path)).collect();
-            let network = Self::from_object(read_object(&path)?, beside).context(path.display())?;
-            let network = Self { bin_dirs: bin_dirs.to_vec(), ..network };
-            for plugin in &network.plugins {
-                network.program(type_of(plugin)).context(path.display())?;
-                // The plugin would fail both ADD and DEL without it.
-                if let Some(ipam) =
-                    plugin.get("ipam").and_then(|ipam| ipam["type"].as_str()).filter(|ipam| !ipam.is_empty())
-                {
-                    network.program(ipam).context(path.display())?;
-                }
-            }
+            let (path, network) = Self::read(conf_dir, bin_dirs)?;
+            network.program_names().try_for_each(|name| network.program(name).map(drop)).context(path.display())?;
             Ok(network)
         };
         load().context("CNI config").map_err(|error| error.with_kind(Kind::Unavailable))
+    }
+
+    /// Reads the first config in `conf_dir`. If that one is broken it is not skipped: the next would put pods on the
+    /// wrong network.
+    pub fn read(conf_dir: &Path, bin_dirs: &[PathBuf]) -> Result<(PathBuf, Self)> {
+        let first = files_in(conf_dir, &["conf", "conflist", "json"])?.into_iter().next();
+        let path = first.ok_or_else(|| error!(Other, "no .conf, .conflist or .json file in {}", conf_dir.display()))?;
+        let beside =
+            |name: &str| files_in(&conf_dir.join(name), &["conf"])?.iter().map(|path| read_object(path)).collect();
+        let network = Self::from_object(read_object(&path)?, beside).context(path.display())?;
+        Ok((path, Self { bin_dirs: bin_dirs.to_vec(), ..network }))
     }
 
     /// Reads one file's contents, without looking at the disk.
@@ -80,6 +76,14 @@ impl Network {
             ensure!(is_file_name, Invalid, "plugin {number} needs a \"type\" that is a file name, and has {kind:?}");
         }
         Ok(Self { name, version, plugins, bin_dirs: Vec::new() })
+    }
+
+    /// Each plugin, and its IPAM plugin, without which it would fail both ADD and DEL.
+    pub fn program_names(&self) -> impl Iterator<Item = &str> {
+        self.plugins.iter().flat_map(|plugin| {
+            let ipam = plugin.get("ipam").and_then(|ipam| ipam["type"].as_str()).filter(|ipam| !ipam.is_empty());
+            [type_of(plugin)].into_iter().chain(ipam)
+        })
     }
 
     pub fn program(&self, name: &str) -> Result<PathBuf> {

@@ -10,7 +10,7 @@ use crate::base::error::{Context, Result};
 use crate::ensure;
 use crate::host::fs;
 
-const DEFAULT_DATA_DIR: &str = "/var/lib/cni/networks";
+pub const DEFAULT_DATA_DIR: &str = "/var/lib/cni/networks";
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Where host-local would keep this network's leases. A plugin that delegates, as flannel does, may use the default
@@ -28,8 +28,20 @@ pub fn files_in(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(fs::names_in(dir)?.iter().filter(|name| name.parse::<IpAddr>().is_ok()).map(|name| dir.join(name)).collect())
 }
 
-/// Takes the lock that host-local holds while it changes leases. Blocks.
-pub fn lock(dir: &Path) -> Result<File> {
+/// The id that a lease was given to, or `None` if it is gone.
+pub fn owner_of(lease: &Path) -> Result<Option<String>> {
+    let contents = fs::if_exists(std::fs::read(lease)).context(lease.display())?;
+    Ok(contents.map(|bytes| String::from_utf8_lossy(&bytes).lines().next().unwrap_or_default().trim().to_owned()))
+}
+
+/// Removes a lease, unless it has been given to another meanwhile. Blocks.
+pub fn release(lease: &Path, owner: &str) -> Result<()> {
+    let is_still_theirs = || owner_of(lease).map(|found| found.as_deref() == Some(owner));
+    locked(lease.parent().unwrap_or(lease), || if is_still_theirs()? { fs::remove_file(lease) } else { Ok(()) })
+}
+
+/// Works under the lock that host-local holds while it changes leases. Blocks.
+fn locked(dir: &Path, work: impl FnOnce() -> Result<()>) -> Result<()> {
     let path = dir.join("lock");
     let lock = File::open(&path).context(path.display())?;
     let deadline = Instant::now() + LOCK_PATIENCE;
@@ -37,7 +49,10 @@ pub fn lock(dir: &Path) -> Result<File> {
         ensure!(Instant::now() < deadline, TimedOut, "another process holds {}", path.display());
         std::thread::sleep(Duration::from_millis(2));
     }
-    Ok(lock)
+    let done = work();
+    // Closing would not do, while a child that is being forked has a copy of the descriptor.
+    lock.unlock()?;
+    done
 }
 
 /// host-local makes a lease and then writes its owner. Killed in between, it leaves one that no DEL can match.
@@ -46,12 +61,7 @@ pub fn sweep_empty(network: &Network) -> Result<()> {
         let is_empty = |lease: &PathBuf| lease.metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
         if files_in(&dir)?.iter().any(is_empty) {
             // Under the lock, an empty lease is not one that is being written.
-            let lock = lock(&dir)?;
-            let swept = files_in(&dir)
-                .and_then(|leases| leases.iter().filter(|l| is_empty(l)).try_for_each(|l| fs::remove_file(l)));
-            // Closing would not do, while a child that is being forked has a copy of the descriptor.
-            lock.unlock()?;
-            swept?;
+            locked(&dir, || files_in(&dir)?.iter().filter(|l| is_empty(l)).try_for_each(|l| fs::remove_file(l)))?;
         }
     }
     Ok(())

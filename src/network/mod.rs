@@ -56,6 +56,11 @@ impl Cni {
         loaded
     }
 
+    /// What the config says, even if its plugins have been uninstalled. Blocks.
+    pub fn configured(&self) -> Result<Network> {
+        Ok(Network::read(&self.conf_dir, &self.bin_dirs)?.1)
+    }
+
     /// The network's name, or why it is not ready. Does no I/O.
     pub fn health(&self) -> Result<String> {
         let name =

@@ -46,9 +46,15 @@ impl Caller<'_> {
         result::parse(&stdout, &self.attachment.network.version).map_err(|error| Failure { error, started: true })
     }
 
-    pub async fn del(&self, plugin: &Plugin, added: Option<&Value>, timeout: Duration) -> Result<()> {
+    pub async fn del(
+        &self,
+        plugin: &Plugin,
+        added: Option<&Value>,
+        timeout: Duration,
+        cancel: &CancellationToken,
+    ) -> Result<()> {
         let added = added.filter(|_| self.attachment.network.speaks_at_least("0.4.0"));
-        Ok(run(self.prepare("DEL", plugin, added, timeout)?).await.map(drop)?)
+        Ok(run(Call { cancel: Some(cancel), ..self.prepare("DEL", plugin, added, timeout)? }).await.map(drop)?)
     }
 
     fn prepare(

@@ -6,8 +6,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use serde_json::Value;
 use tokio::sync::OwnedMutexGuard;
+use tokio_util::sync::CancellationToken;
 
 use super::Sandbox;
+use super::abandon::LAST_CHANCE;
 use super::machine::Want;
 use super::record::Note;
 use crate::base::error::{Context, Error, Result};
@@ -17,7 +19,7 @@ use crate::host::call::Failure;
 use crate::host::cgroup::Tracker;
 use crate::host::namespace::Namespace;
 use crate::network::attachment::Attachment;
-use crate::network::config::type_of;
+use crate::network::config::{Plugin, type_of};
 use crate::network::plugin::Caller;
 use crate::network::{leases, result};
 use crate::{bail, ensure, error};
@@ -121,6 +123,23 @@ impl Sandbox {
     }
 
     pub(super) async fn cni_del(self: &Arc<Self>) -> Result<()> {
+        let unpaid = match self.pay().await {
+            Err(error) if self.abandoned.is_cancelled() => Some(error),
+            paid => paid.map(|()| None)?,
+        };
+        if lock(&self.progress).owed == 0 {
+            return Ok(());
+        }
+        self.blocking(|this| {
+            unpaid.into_iter().for_each(|error| this.write_off(error));
+            *lock(&this.added) = Added::default();
+            this.try_set_progress(|progress| progress.owed = 0);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn pay(&self) -> Result<()> {
         let tracker = self.cni_tracker();
         // A descendant of the ADD could otherwise allocate after the DEL.
         tracker.kill().await?;
@@ -128,7 +147,10 @@ impl Sandbox {
         if owed == 0 {
             return Ok(());
         }
-        let _turn = self.take_turn().await;
+        let _turn = tokio::select! {
+            turn = self.take_turn() => turn,
+            () = self.out_of_patience() => bail!(TimedOut, "another CNI call of this name is still running"),
+        };
         let attachment = match &self.record.attachment {
             Some(saved) => saved,
             // The record was damaged, and today's config is the best guess at what it said.
@@ -138,31 +160,39 @@ impl Sandbox {
         tracker.dismiss().await?;
         let network = attachment.network.clone();
         let swept = failpoint::around("cni.sweep", &self.id, blocking(move || leases::sweep_empty(&network))).await;
-        deleted.and(swept)?;
-        *lock(&self.added) = Added::default();
-        self.blocking(|this| {
-            this.try_set_progress(|progress| progress.owed = 0);
-            Ok(())
-        })
-        .await
+        deleted.and(swept)
     }
 
     /// Every plugin that was started gets its DEL, even after one has failed.
     async fn del_each(&self, attachment: &Attachment, owed: usize, tracker: &Tracker) -> Result<()> {
         let netns = Namespace::Net.is_pinned_in(&self.dir()).then(|| Namespace::Net.pin_in(&self.dir()));
         let caller = Caller { id: &self.id, attachment, netns: netns.as_deref(), tracker, witness: &self.plugin };
-        let added = lock(&self.added).result.as_ref().and_then(|result| serde_json::from_str(result).ok());
+        let added = self.cni_result();
         let mut failures: Vec<Error> = Vec::new();
         for plugin in attachment.network.plugins.iter().take(owed).rev() {
             let action = format!("CNI DEL ({})", type_of(plugin));
             lock(&self.trail).begin_part(action.clone());
-            let del = caller.del(plugin, added.as_ref(), self.all.cni.del_timeout);
+            let del = self.del_one(&caller, plugin, added.as_ref());
             let deleted = failpoint::around("cni.del", &self.id, del).await;
             lock(&self.trail).end(deleted.as_ref().err());
             failures.extend(deleted.context(action).err());
         }
         let failures: Vec<_> = failures.into_iter().map(|failure| failure.message).collect();
         if failures.is_empty() { Ok(()) } else { Err(error!(Other, "{}", failures.join("; "))) }
+    }
+
+    async fn del_one(&self, caller: &Caller<'_>, plugin: &Plugin, added: Option<&Value>) -> Result<()> {
+        let cut_short = CancellationToken::new();
+        let mut del = std::pin::pin!(caller.del(plugin, added, self.all.cni.del_timeout, &cut_short));
+        tokio::select! {
+            deleted = &mut del => return deleted,
+            () = self.out_of_patience() => cut_short.cancel(),
+        }
+        del.await.with_context(|| format!("no answer within its last {LAST_CHANCE:?}"))
+    }
+
+    pub(super) fn cni_result(&self) -> Option<Value> {
+        lock(&self.added).result.as_ref().and_then(|result| serde_json::from_str(result).ok())
     }
 
     pub(super) fn remember_result(&self, result: &Value) {

@@ -3,8 +3,11 @@
 //! [`machine`] decides, the sandbox's `owner` task acts, and `steps` is the list of what there is to acquire and release.
 //! Requests only wait.
 
+mod abandon;
 pub mod admission;
+mod audit;
 mod debt;
+mod explain;
 mod files;
 mod isolation;
 pub mod machine;
@@ -22,6 +25,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use self::admission::{Sibling, Verdict, admit};
+pub use self::explain::PHASES;
 use self::isolation::Isolation;
 pub use self::isolation::namespace_options;
 use self::machine::{Answer, Cause, Event, Machine, Phase, Want};
@@ -32,7 +36,7 @@ pub use self::sandbox::{Sandbox, View};
 use crate::base::api::{ContainerConfig, PodSandboxConfig, PodSandboxMetadata};
 use crate::base::error::{Context, Kind, Result};
 use crate::base::id::{self, Id, Index};
-use crate::base::lock;
+use crate::base::{lock, subject};
 use crate::container::{Container, Containers, Node};
 use crate::host::namespace::Namespace;
 use crate::network::Cni;
@@ -51,17 +55,19 @@ pub struct Pods {
     pub exiting: CancellationToken,
     index: Mutex<Index<Sandbox>>,
     turns: debt::Turns,
+    history: explain::History,
 }
 
 impl Pods {
     pub fn new(node: Node, cni: Arc<Cni>) -> Arc<Self> {
         let (node, closing, exiting) = (Arc::new(node), CancellationToken::new(), CancellationToken::new());
         let containers = Containers::new(node.clone());
-        Arc::new(Self { node, cni, containers, closing, exiting, index: Mutex::default(), turns: Default::default() })
+        let (turns, history) = Default::default();
+        Arc::new(Self { node, cni, containers, closing, exiting, index: Mutex::default(), turns, history })
     }
 
     pub fn sandbox(&self, prefix: &str) -> Result<Arc<Sandbox>> {
-        id::find(&lock(&self.index), "sandbox", prefix)
+        id::find(&lock(&self.index), "sandbox", prefix).inspect(|sandbox| subject::note(&sandbox.span))
     }
 
     pub fn with_prefix(&self, prefix: &str) -> Vec<Arc<Sandbox>> {
@@ -84,6 +90,7 @@ impl Pods {
         loop {
             let network = if isolation.has_own(Namespace::Net) { Some(self.cni.load().await) } else { None };
             let (sandbox, asking) = self.admit(&config, &isolation, network)?;
+            subject::note(&sandbox.span);
             let mut answer = std::pin::pin!(asking.answer());
             let answer = loop {
                 if is_deleted {
@@ -106,7 +113,7 @@ impl Pods {
         isolation: &Isolation,
         network: Option<Result<Network>>,
     ) -> Result<(Arc<Sandbox>, Asking)> {
-        let (id, wanted) = (Id::random()?, config.metadata.clone().unwrap_or_default());
+        let (id, wanted) = (Id::random(self.node.maker)?, config.metadata.clone().unwrap_or_default());
         let name = format!("{}/{}", wanted.namespace, wanted.name);
         let mut index = lock(&self.index);
         ensure!(!self.closing.is_cancelled(), Unavailable, "sandbox {name} was not started: belay is shutting down");

@@ -16,7 +16,7 @@ use super::machine::{Answer, Caller, Cause, Effect, Event, Machine, Phase, Step,
 use super::trail::Verb;
 use crate::base::error::{Error, Result};
 use crate::base::task::back_off;
-use crate::base::{failpoint, lock};
+use crate::base::{failpoint, lock, metrics};
 use crate::error;
 
 /// How often the parent cgroup is looked for while a step is slow.
@@ -94,6 +94,9 @@ impl Owner {
             (Verb::Release, Ok(())) => drop(self.release_errors.remove(&step)),
             (Verb::Release, Err(error)) => drop(self.release_errors.insert(step, error)),
         }
+        if verb == Verb::Release {
+            lock(&self.sandbox.trail).note_failures(self.why_owing());
+        }
         self.feed(Event::Done { ok });
     }
 
@@ -129,12 +132,16 @@ impl Owner {
         lock(&sandbox.trail).begin(verb, step, sandbox.needs(step));
         self.retry_at = None;
         self.work = Some(Box::pin(async move {
-            let (id, name) = (&sandbox.id, step.name());
+            let (id, name, began) = (&sandbox.id, step.name(), Instant::now());
             let result = match verb {
                 _ if !sandbox.needs(step) => Ok(()),
                 Verb::Acquire => failpoint::around(format!("sandbox.{name}"), id, sandbox.acquire(step)).await,
                 Verb::Release => failpoint::around(format!("sandbox.release-{name}"), id, sandbox.release(step)).await,
             };
+            if sandbox.needs(step) && (verb, step) != (Verb::Acquire, Step::Containers) {
+                let action = if verb == Verb::Acquire { "acquire" } else { "release" };
+                metrics::record(|metrics| metrics.step(action, name, began.elapsed()));
+            }
             (verb, step, result)
         }));
     }
@@ -151,6 +158,7 @@ impl Owner {
             _ => error!(Aborted, "sandbox {pod} aborted during {during}: {cause}"),
         };
         warn!("{error}");
+        metrics::record(|metrics| metrics.abort(cause.name()));
         lock(&self.sandbox.trail).create_error = Some(error);
     }
 

@@ -38,6 +38,8 @@ pub struct Sandbox {
     pub(super) isolation: Isolation,
     /// Fired by whatever ends the sandbox.
     pub(super) token: CancellationToken,
+    /// Fired by a person who gives up its CNI DEL.
+    pub(super) abandoned: CancellationToken,
     pub(super) mailbox: mpsc::UnboundedSender<Message>,
     pub(super) view: watch::Sender<View>,
     pub(super) progress: Mutex<Progress>,
@@ -80,6 +82,7 @@ impl Sandbox {
             span,
             isolation,
             token: CancellationToken::new(),
+            abandoned: CancellationToken::new(),
             mailbox,
             view: watch::Sender::new(View::of(machine, unlisted_until)),
             progress: Mutex::new(Progress::NEW),
@@ -104,6 +107,7 @@ impl Sandbox {
         let is_passing =
             matches!((machine.phase(), machine.goal()), (Phase::Creating, _) | (Phase::Undoing, Goal::Remove));
         if machine.phase() == Phase::Gone {
+            self.all.history.keep(self, View::of(machine, None));
             lock(&self.all.index).remove(&self.id);
         }
         self.view.send_replace(View::of(machine, before.unlisted_until.filter(|_| is_passing)));

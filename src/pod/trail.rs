@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use super::machine::Step;
+use crate::base::admin::Abandonment;
 use crate::base::error::Error;
 
 /// The create's entries are kept; of endless retries, only the latest.
@@ -34,7 +35,18 @@ pub struct Trail {
     /// What the create's callers were told, if it did not succeed.
     pub create_error: Option<Error>,
     pub retry_at: Option<Instant>,
+    /// Set from a teardown's first failure until it is through.
+    pub failing: Option<Box<Failing>>,
+    pub abandoned: Option<Box<Abandonment>>,
     latest: Option<(Verb, Step)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Failing {
+    /// What failed last.
+    pub action: String,
+    pub since: Instant,
+    pub why: String,
 }
 
 impl Entry {
@@ -72,6 +84,14 @@ impl Trail {
             entry.took = Some(entry.began.elapsed());
             entry.error = error.map(|error| error.message.as_str().into());
         }
+    }
+
+    /// `why` is empty once nothing fails.
+    pub(super) fn note_failures(&mut self, why: String) {
+        let since = self.failing.as_ref().map_or_else(Instant::now, |failing| failing.since);
+        let failed = self.entries.iter().rfind(|entry| entry.verb == Verb::Release && entry.error.is_some());
+        let action = failed.map_or_else(|| self.latest_action(), |entry| entry.action().into_owned());
+        self.failing = (!why.is_empty()).then(|| Box::new(Failing { action, since, why }));
     }
 
     pub fn latest_action(&self) -> String {

@@ -1,0 +1,4 @@
+//! The types generated from `proto/belay`.
+#![allow(clippy::all)]
+
+tonic::include_proto!("belay.admin.v1");

@@ -1,0 +1,102 @@
+//! `belay doctor`: whether this host can run pods with these settings, and what to do where it cannot.
+
+mod host;
+mod limits;
+mod network;
+
+use serde::Serialize;
+
+use super::config::Config;
+use super::output::{BAD, BUSY, GOOD, Output, Page, cell, plain};
+use crate::base::error::Result;
+use crate::kube;
+
+#[derive(Serialize)]
+struct Report {
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    #[serde(flatten)]
+    finding: Finding,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    status: Status,
+    detail: String,
+    fix: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// Pods run, but something is missing; or the check could not be made.
+    Warning,
+    Failed,
+}
+
+fn ok(detail: impl ToString) -> Finding {
+    Finding { status: Status::Ok, detail: detail.to_string(), fix: None }
+}
+
+fn warning(detail: impl ToString, fix: impl ToString) -> Finding {
+    Finding { status: Status::Warning, detail: detail.to_string(), fix: Some(fix.to_string()) }
+}
+
+fn failed(detail: impl ToString, fix: impl ToString) -> Finding {
+    Finding { status: Status::Failed, ..warning(detail, fix) }
+}
+
+/// Says whether no check failed.
+pub async fn doctor(config: &Config, pods: u32, output: &Output) -> Result<bool> {
+    let process = limits::Limits::of_daemon_or_self(&config.socket);
+    let findings = [
+        ("kernel", host::kernel(crate::host::kernel_version())),
+        ("cgroups", host::cgroups(config)),
+        ("overlayfs", host::overlayfs(&config.root)),
+        ("oci-runtime", host::oci_runtime(config)),
+        ("monitor", host::monitor()),
+        ("cni-config", network::config(config)),
+        ("cni-plugins", network::plugins(config).await),
+        ("kubeconfig", kubeconfig(config).await?),
+        ("open-files", process.open_files(pods.into())),
+        ("file-locks", process.file_locks()),
+        ("pids", limits::pids(pods.into())),
+        ("inotify", limits::inotify(pods.into())),
+    ];
+    let report = Report { checks: findings.into_iter().map(|(name, finding)| Check { name, finding }).collect() };
+    output.show(&report, describe)?;
+    Ok(report.checks.iter().all(|check| check.finding.status != Status::Failed))
+}
+
+async fn kubeconfig(config: &Config) -> Result<Finding> {
+    let Some(file) = &config.kubeconfig else {
+        return Ok(ok("not set, so belay does not watch for deleted pods"));
+    };
+    let node = config.node_name()?;
+    Ok(match kube::check(file, &node).await {
+        Ok(()) => ok(format!("{} can watch the pods of node {node}", file.display())),
+        Err(error) => failed(
+            error,
+            "set kubeconfig to kubelet's own file (kubeadm: /etc/kubernetes/kubelet.conf), and node-name to its node",
+        ),
+    })
+}
+
+fn describe(report: &Report) -> Page {
+    let mut rows = Vec::new();
+    for Check { name, finding } in &report.checks {
+        let status = match finding.status {
+            Status::Ok => cell(GOOD, "ok"),
+            Status::Warning => cell(BUSY, "warning"),
+            Status::Failed => cell(BAD, "FAILED"),
+        };
+        rows.push(vec![plain(name), status, plain(&finding.detail)]);
+        rows.extend(finding.fix.iter().map(|fix| vec![plain(""), plain(""), plain(format!("fix: {fix}"))]));
+    }
+    Page::default().table(&["CHECK", "STATUS", "DETAIL"], rows)
+}

@@ -1,0 +1,190 @@
+//! From the config file and the flags to the settings in force, and back to a file.
+//!
+//! A key is read by the parser of its flag, so the two cannot drift apart. The flag wins.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use toml::{Spanned, Value};
+
+use super::config::Config;
+use crate::base::error::{Context, Result};
+use crate::base::text;
+use crate::host::fs;
+use crate::{bail, ensure, error};
+
+const DEFAULT_FILE: &str = "/etc/belay/config.toml";
+const FILE_LIMIT: u64 = 1 << 20;
+
+/// A key with its values, as they would stand on the command line.
+type Given = (String, Vec<OsString>);
+
+pub struct Settings {
+    pub config: Config,
+    matches: ArgMatches,
+}
+
+fn definition() -> Command {
+    let mut definition = Config::augment_args(Command::new("belay").no_binary_name(true).disable_help_flag(true));
+    definition.build();
+    definition
+}
+
+fn key_of(setting: &Arg) -> &str {
+    setting.get_long().unwrap_or_default()
+}
+
+fn takes_several(setting: &Arg) -> bool {
+    matches!(setting.get_action(), ArgAction::Append)
+}
+
+fn parse(given: impl IntoIterator<Item = Given>) -> Result<ArgMatches> {
+    let flags = |(key, values): Given| {
+        values.into_iter().map(move |value| [OsString::from(format!("--{key}=")), value].join(OsStr::new("")))
+    };
+    definition().try_get_matches_from(given.into_iter().flat_map(flags)).map_err(|error| {
+        // What follows the first paragraph is advice about the command line.
+        let text = error.to_string();
+        let words = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().lines().map(str::trim);
+        error!(Invalid, "{}", words.collect::<Vec<_>>().join(" ").replace("for '--", "for '"))
+    })
+}
+
+impl Settings {
+    pub fn resolve(file: Option<&Path>, flags: Vec<Given>) -> Result<Self> {
+        // A broken link is a file that was meant to be there.
+        let file = file.or(Some(Path::new(DEFAULT_FILE)).filter(|file| file.symlink_metadata().is_ok()));
+        let given: BTreeMap<_, _> = file.map(load).transpose()?.into_iter().flatten().chain(flags).collect();
+        let matches = parse(given)?;
+        Ok(Self { config: Config::from_arg_matches(&matches)?, matches })
+    }
+
+    /// A file that reads back as these settings.
+    pub fn to_toml(&self) -> String {
+        let mut file = "# belay's settings. Each key is also a flag of `belay serve`, and the flag wins.\n".to_owned();
+        for setting in definition().get_arguments() {
+            let (key, help) = (key_of(setting), setting.get_help().map(ToString::to_string).unwrap_or_default());
+            file += &match self.value_of(setting) {
+                Some(value) => format!("\n# {help}.\n{key} = {value}\n"),
+                None => format!("\n# {help}.\n# {key} = \"\"\n"),
+            };
+        }
+        file
+    }
+
+    fn value_of(&self, setting: &Arg) -> Option<Value> {
+        let id = setting.get_id().as_str();
+        if let Ok(Some(time)) = self.matches.try_get_one::<Duration>(id) {
+            return Some(Value::Integer(time.as_secs() as i64));
+        }
+        let text = |text: &OsStr| Value::from(text.to_string_lossy().into_owned());
+        let mut values: Vec<_> = match self.matches.try_get_many::<PathBuf>(id) {
+            Ok(paths) => paths?.map(|path| text(path.as_os_str())).collect(),
+            Err(_) => self.matches.get_raw(id)?.map(text).collect(),
+        };
+        if takes_several(setting) { Some(Value::Array(values)) } else { values.pop() }
+    }
+}
+
+fn load(path: &Path) -> Result<Vec<Given>> {
+    let text = text::decode(&fs::read_limited(path, FILE_LIMIT)?).context(path.display())?;
+    let place = |offset: usize| format!("{}, line {}", path.display(), text[..offset].matches('\n').count() + 1);
+    let keys: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
+        let offset = text.floor_char_boundary(error.span().map_or(0, |span| span.start));
+        let line = text[..offset].rfind('\n').map_or(&*text, |end| &text[end + 1..]).lines().next();
+        error!(Invalid, "{}: {}{}", place(offset), error.message().trim(), advice(line.unwrap_or_default()))
+    })?;
+    let read = |(key, value): (Spanned<String>, Value)| {
+        let values = read_key(key.get_ref(), value).with_context(|| place(key.span().start))?;
+        Ok((key.into_inner(), values))
+    };
+    keys.into_iter().map(read).collect()
+}
+
+/// For a line that is not TOML.
+fn advice(line: &str) -> &'static str {
+    if line.contains(['“', '”', '‘', '’']) {
+        "; the line has typographic quotes, where TOML takes straight ones"
+    } else if line.contains(['\u{a0}', '\u{200b}', '\u{feff}']) {
+        "; the line has an invisible character, such as a no-break space"
+    } else {
+        "; a line reads: key = \"value\""
+    }
+}
+
+fn read_key(key: &str, value: Value) -> Result<Vec<OsString>> {
+    let definition = definition();
+    let Some(setting) = definition.get_arguments().find(|setting| key_of(setting) == key) else {
+        ensure!(!value.is_table(), Invalid, "[{key}] is a section, and this file has only top-level keys");
+        let likeness = |known: &&str| (strsim::jaro_winkler(&key.to_lowercase().replace('_', "-"), known) * 1e6) as u32;
+        let nearest = definition.get_arguments().map(key_of).max_by_key(likeness).unwrap_or_default();
+        bail!(Invalid, "unknown key {key:?}; the nearest known one is {nearest:?}, and `belay config` lists them all")
+    };
+    let values = match value {
+        Value::Array(values) if takes_several(setting) && !values.is_empty() => values,
+        Value::String(text) if text.is_empty() && setting.get_default_values().is_empty() => Vec::new(),
+        value => vec![value],
+    };
+    let kind = setting.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str());
+    let as_text = |value: Value| -> Result<OsString> {
+        let text = match value {
+            Value::String(text) => text,
+            Value::Integer(number) => number.to_string(),
+            Value::Float(number) => number.to_string(),
+            other => bail!(Invalid, "{key} cannot be {other}"),
+        };
+        // A daemon's working folder is not where its config is, and nothing expands `~` or `$HOME` here.
+        let is_path = matches!(kind, "PATH" | "DIR" | "FILE") || kind == "PROGRAM" && text.contains('/');
+        let paths: Vec<_> = if takes_several(setting) { text.split(':').collect() } else { vec![&text] };
+        let is_absolute = |path: &&str| path.starts_with('/') || kind == "PATH" && path.starts_with("unix:///");
+        ensure!(!is_path || paths.iter().all(is_absolute), Invalid, "{key} must be an absolute path, and is {text:?}");
+        ensure!(!takes_several(setting) || !text.contains([',', ';']), Invalid, "{key} takes a list: [\"/a\", \"/b\"]");
+        Ok(text.into())
+    };
+    let values = values.into_iter().map(as_text).collect::<Result<Vec<_>>>()?;
+    parse([(key.to_owned(), values.clone())]).map(|_| values)
+}
+
+/// `--config`, and those flags of [`Config`] that were typed.
+pub struct Flags {
+    file: Option<PathBuf>,
+    typed: Vec<Given>,
+}
+
+impl Flags {
+    pub fn resolve(self) -> Result<Settings> {
+        Settings::resolve(self.file.as_deref(), self.typed)
+    }
+}
+
+impl FromArgMatches for Flags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let typed = |setting: &Arg| {
+            let id = setting.get_id().as_str();
+            let values = matches.get_raw(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine))?;
+            Some((key_of(setting).to_owned(), values.map(OsString::from).collect()))
+        };
+        let typed = definition().get_arguments().filter_map(typed).collect();
+        Ok(Self { file: matches.get_one::<PathBuf>("config").cloned(), typed })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
+    }
+}
+
+impl Args for Flags {
+    fn augment_args(command: Command) -> Command {
+        let help = format!("A TOML file whose keys are these flags' names [default: {DEFAULT_FILE}, if it exists]");
+        let file = Arg::new("config").long("config").value_name("FILE").value_parser(value_parser!(PathBuf)).help(help);
+        Config::augment_args(command.arg(file))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}

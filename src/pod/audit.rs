@@ -1,0 +1,183 @@
+//! Compares the host with the records, and frees what this daemon made and no pod holds. All of this blocks.
+//!
+//! Two things make that safe without stopping anything. An id says who made it, so what belongs to another runtime, or
+//! to a belay with another root, is never touched. And the host is read before the records: an id is known before its
+//! first effect and is never used again, so one that was seen on the host and is unknown afterwards is over for good.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use tracing::warn;
+
+use super::Pods;
+use super::machine::Phase;
+use crate::base::admin::{AuditReport, Foreign, Leak};
+use crate::base::error::Result;
+use crate::base::id::Id;
+use crate::host::cgroup::{Driver, Leaf, members, subtree};
+use crate::host::namespace::Namespace;
+use crate::host::process::read_proc;
+use crate::host::record::RecordFile;
+use crate::host::{fs, mount};
+use crate::network::leases;
+use crate::{bail, error};
+
+/// What can be freed as one. In the order of freeing: an address goes only after all that could still use it.
+enum Thing {
+    Cgroup(Leaf),
+    Folder(PathBuf),
+    Lease(PathBuf),
+}
+
+/// The kind and name of each part of a thing.
+type Parts = Vec<(&'static str, String)>;
+
+impl Pods {
+    pub fn audit(&self, fix: bool) -> Result<AuditReport> {
+        let seen = [self.cgroups_with_ids()?, self.folders_with_ids()?, self.leases()?];
+        let mut report = AuditReport::default();
+        for (owner, thing) in seen.into_iter().flatten() {
+            match Id::parse(&owner) {
+                Some(id) if self.is_held(&id) => {}
+                Some(id) if id.is_made_by(self.node.maker) => {
+                    // None are left of what a teardown has freed since it was seen.
+                    let parts = self.parts_of(&thing, &id)?;
+                    let all_freed = report.leaks.iter().all(|leak| leak.freed || leak.kind == "lease");
+                    let outcome = (fix && !parts.is_empty()).then(|| self.free(&thing, &id, all_freed));
+                    for (kind, name) in parts {
+                        let (freed, error) = (outcome == Some(Ok(())), outcome.clone().and_then(Result::err));
+                        if freed {
+                            warn!(%id, "the audit freed the leaked {kind} {name}");
+                        }
+                        let (id, error) = (id.to_string(), error.map(|error| error.message));
+                        report.leaks.push(Leak { kind: kind.into(), name, id, freed, error });
+                    }
+                }
+                id => {
+                    let (kind, name) = thing.label();
+                    let maker = if id.is_some() { "other-belay" } else { "unknown" };
+                    report.foreign.push(Foreign { kind: kind.into(), name, id: owner, owner: maker.into() });
+                }
+            }
+        }
+        Ok(report)
+    }
+
+    /// A stopped sandbox has released everything, or given it up. A record that could not be read may hold anything.
+    fn is_held(&self, id: &Id) -> bool {
+        if let Some(sandbox) = self.with_prefix(id).pop() {
+            return sandbox.view().phase != Phase::Stopped;
+        }
+        let has_record = |dir: PathBuf| RecordFile::new(&dir, id).path().try_exists().unwrap_or(true);
+        !self.containers.with_prefix(id).is_empty()
+            || has_record(self.node.layout.pod_records())
+            || has_record(self.node.layout.container_records())
+    }
+
+    fn cgroups_with_ids(&self) -> Result<Vec<(String, Thing)>> {
+        let mut found = BTreeMap::new();
+        for mount in self.node.cgroups.mounts() {
+            for dir in subtree(mount)? {
+                let path = dir.strip_prefix(mount)?;
+                // What is inside a container is its own affair, even if it is another belay.
+                let is_nested = path.ancestors().skip(1).any(is_a_containers);
+                found.extend(cgroup_owner(path).filter(|_| !is_nested).map(|owner| (path.to_owned(), owner)));
+            }
+        }
+        Ok(found
+            .into_iter()
+            .map(|(path, (id, driver))| (id.to_string(), Thing::Cgroup(Leaf { driver, path })))
+            .collect())
+    }
+
+    fn folders_with_ids(&self) -> Result<Vec<(String, Thing)>> {
+        let (layout, mut found) = (&self.node.layout, Vec::new());
+        // A bundle comes before the writable layer that it has mounted.
+        for dir in [layout.oci_root(), layout.bundles(), layout.container_records(), layout.pod_dirs()] {
+            let ids = fs::names_in(&dir)?.into_iter().filter(|name| Id::parse(name).is_some());
+            found.extend(ids.map(|id| (id.clone(), Thing::Folder(dir.join(id)))));
+        }
+        Ok(found)
+    }
+
+    /// Of every network in host-local's default folder, and in any that today's config or a sandbox's names.
+    fn leases(&self) -> Result<Vec<(String, Thing)>> {
+        let sandboxes = self.with_prefix("");
+        let saved = sandboxes.iter().filter_map(|sandbox| Some(&sandbox.record.attachment.as_ref()?.network));
+        let current = self.cni.configured().ok();
+        let named = saved.chain(&current).flat_map(leases::dirs).filter_map(|dir| Some(dir.parent()?.to_owned()));
+        let data_dirs = named.chain([leases::DEFAULT_DATA_DIR.into()]);
+        let mut found = Vec::new();
+        for data_dir in data_dirs.filter_map(|dir| dir.canonicalize().ok()).collect::<BTreeSet<_>>() {
+            for network in fs::names_in(&data_dir)?.iter().map(|name| data_dir.join(name)).filter(|dir| dir.is_dir()) {
+                for lease in leases::files_in(&network)?.into_iter().filter(|lease| lease.is_file()) {
+                    found.extend(leases::owner_of(&lease)?.map(|owner| (owner, Thing::Lease(lease))));
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// Looks again, so a thing that is gone has none.
+    fn parts_of(&self, thing: &Thing, id: &Id) -> Result<Parts> {
+        let mut parts = Parts::new();
+        let is_there = match thing {
+            Thing::Cgroup(leaf) => {
+                let dirs: Vec<_> = self.node.cgroups.mounts().map(|mount| mount.join(&leaf.path)).collect();
+                let pids = dirs.iter().map(|dir| members(dir)).collect::<Result<Vec<_>>>()?;
+                for pid in BTreeSet::from_iter(pids.concat()) {
+                    parts.extend(read_proc(pid, "comm")?.map(|name| ("process", format!("{pid} ({})", name.trim()))));
+                }
+                dirs.iter().any(|dir| dir.exists())
+            }
+            Thing::Folder(dir) => {
+                let entries = if dir.is_dir() { fs::names_in(dir)? } else { Vec::new() };
+                for path in entries.iter().map(|name| dir.join(name)).filter(|path| mount::is_mount_point(path)) {
+                    parts.push((
+                        if Namespace::is_pin(&path) { "namespace" } else { "mount" },
+                        path.display().to_string(),
+                    ));
+                }
+                dir.exists()
+            }
+            Thing::Lease(file) => leases::owner_of(file)?.as_deref() == Some(&**id),
+        };
+        parts.extend(is_there.then(|| thing.label()));
+        Ok(parts)
+    }
+
+    fn free(&self, thing: &Thing, id: &Id, all_else_is_freed: bool) -> Result<()> {
+        match thing {
+            Thing::Cgroup(leaf) => self.node.cgroups.remove_leaf(leaf),
+            Thing::Folder(dir) if dir.is_symlink() => Err(error!(Other, "a symlink, which belay never makes")),
+            Thing::Folder(dir) => mount::remove_dir(dir),
+            Thing::Lease(file) if all_else_is_freed => leases::release(file, id),
+            Thing::Lease(_) => bail!(Precondition, "kept, since what could not be freed may still use the address"),
+        }
+    }
+}
+
+impl Thing {
+    fn label(&self) -> (&'static str, String) {
+        match self {
+            Self::Cgroup(leaf) => ("cgroup", format!("/{}", leaf.path.display())),
+            Self::Folder(dir) => ("folder", dir.display().to_string()),
+            Self::Lease(file) => ("lease", file.display().to_string()),
+        }
+    }
+}
+
+/// Reads the names `ID`, `ID-cni` and `belay-ID.scope`.
+fn cgroup_owner(cgroup: &Path) -> Option<(Id, Driver)> {
+    let name = cgroup.file_name()?.to_str()?;
+    match name.strip_prefix("belay-").and_then(|name| name.strip_suffix(".scope")) {
+        Some(id) => Some((Id::parse(id)?, Driver::Systemd)),
+        None => Some((Id::parse(name.strip_suffix("-cni").unwrap_or(name))?, Driver::Cgroupfs)),
+    }
+}
+
+/// Every runtime puts an id of 64 hex digits in the name of a container's cgroup.
+fn is_a_containers(cgroup: &Path) -> bool {
+    let name = cgroup.file_name().unwrap_or_default().to_string_lossy();
+    name.split(|c: char| !c.is_ascii_hexdigit()).any(|digits| digits.len() == 64)
+}
