@@ -14,6 +14,7 @@ use crate::base::error::Result;
 use crate::host::cgroup::Driver;
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Config {
     /// The CRI socket, for root only
     #[arg(long, value_name = "PATH", value_parser = socket, default_value = "/run/belay/belay.sock")]
