@@ -118,13 +118,15 @@ impl Container {
         let ended = async {
             let (monitor, pipes) = self.launch_exec(&exec, mark, dir.clone()).await?;
             let client = peer.output.clone();
-            let relay = async {
+            // Its pipes stay open until the kill is done. Closing them would let the command take a cut input for a
+            // whole one, and end by itself with its descendants spared.
+            let mut relay = std::pin::pin!(async {
                 let ends = Ends::choose(pipes, monitor.report().await?.1, exec.stdin)?;
                 let _ = started.send(());
                 ends.relay(&monitor, peer).await
-            };
+            });
             let ended = tokio::select! {
-                ended = relay => ended,
+                ended = &mut relay => ended,
                 () = client.closed() => Err(error!(Aborted, "the client has gone")),
                 () = sleep(limit.unwrap_or(Duration::MAX)) => {
                     Err(error!(TimedOut, "command {:?} timed out after {:?}", exec.command[0], limit.unwrap_or_default()))
@@ -271,7 +273,6 @@ async fn copy_input(
             }
         }
     }
-    drop(stdin);
     std::future::pending().await
 }
 

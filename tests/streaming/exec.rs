@@ -137,6 +137,20 @@ fn a_client_that_goes_takes_its_processes_along() {
 }
 
 #[test]
+fn input_that_is_cut_short_never_reads_as_complete() {
+    with_pod(async |pod| {
+        let before = pod.belay.census().await?;
+        for transport in [SPDY, V5].repeat(5) {
+            let mut client = pod.exec(transport, "echo up; read _; exec >/tmp/complete", PIPES).await?;
+            client.expect(STDOUT, "up\n").await?;
+        }
+        eventually(async || pod.belay.census().await?.matches(&before)).await?;
+        assert_eq!(pod.exec(SPDY, "ls /tmp", OUTPUT).await?.outcome().await.stdout, "");
+        Ok(())
+    });
+}
+
+#[test]
 fn stopping_the_pod_ends_an_exec_and_waits_for_no_client() {
     with_pod(async |pod| {
         let _stalled = pod.exec(SPDY, "exec dd if=/dev/zero", OUTPUT).await?;

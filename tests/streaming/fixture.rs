@@ -35,7 +35,9 @@ impl Fixture {
     pub async fn on(mut belay: Daemon, node: &Node, config: api::PodSandboxConfig) -> Result<Self> {
         let image = belay.pull_busybox(node).await?;
         let pod = belay.run(&config).await?;
-        let container = belay.launch(&pod, &config, &container("idle", &image).command(&["sleep", "9999"])).await?;
+        let container = belay.launch(&pod, &config, &container("idle", &image)).await?;
+        // From here on the container stands still, so a census can be trusted.
+        process("sleep").await?;
         Ok(Self { belay, image, config, pod, container })
     }
 
