@@ -28,5 +28,6 @@ mod relay;
 mod restarts;
 mod slow;
 mod stage;
+mod streaming;
 mod two_nodes;
 mod workloads;

@@ -8,6 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::restarts::{a_static_pod_outlives_restarts, unused_images_are_collected};
 use crate::stage::{Stage, back_at_baseline, main_status, same};
+use crate::streaming::*;
 
 const WEB_SERVER: &str = "mkdir /www; echo served >/www/index.html; httpd -p 8080 -h /www";
 
@@ -22,6 +23,7 @@ fn kubelet_runs_every_kind_of_pod() {
         side_by_side!(&stage;
             plain, init_containers_and_sidecar, probes, lifecycle_hooks, crash_loop, oom_kill, host_network, host_port,
             shared_pid_namespace, user_namespace, volumes, resize_in_place, debug_container, log_rotation, summary,
+            kubectl_exec, kubectl_attach, kubectl_port_forward, kubectl_debug_target, kubectl_cp,
         )?;
 
         for pod in stage.cluster.pods.existing().iter().filter(|pod| !pod.name.ends_with(NODE_NAME)) {
