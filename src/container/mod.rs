@@ -25,8 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 pub use self::exec::Exec;
-use self::record::Note;
-pub use self::record::Record;
+pub use self::record::{Note, Record};
 use self::runtime::OciRuntime;
 pub use self::spec::apparmor;
 use crate::base::api::{LinuxContainerResources, LinuxContainerUser, PodSandboxConfig};

@@ -32,6 +32,7 @@ use self::machine::{Answer, Cause, Event, Machine, Phase, Want};
 use self::owner::Asking;
 use self::record::Record;
 pub use self::record::Resources;
+pub use self::recover::read_record;
 pub use self::sandbox::{Sandbox, View};
 use crate::base::api::{ContainerConfig, PodSandboxConfig, PodSandboxMetadata};
 use crate::base::error::{Context, Kind, Result};

@@ -18,6 +18,12 @@ use crate::host::record::{self, Contents, RecordFile};
 
 type Stored = Contents<Progress, Intent<Record, Option<Parent>>, Note>;
 
+/// Reads a sandbox's record as recovery does, for fuzzers.
+#[doc(hidden)]
+pub fn read_record(text: &[u8]) -> Result<()> {
+    record::parse(text).and_then(|stored: Stored| Isolation::of(&stored.intent.sandbox.config)).map(drop)
+}
+
 impl Pods {
     /// Loads every record. What needs undoing is undone in the background. Blocks.
     pub fn recover(self: &Arc<Self>) -> Result<()> {

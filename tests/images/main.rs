@@ -1,6 +1,7 @@
 //! Pulling, keeping and removing images.
 
 mod bad_input;
+mod canary;
 mod formats;
 mod hosts;
 mod logins;

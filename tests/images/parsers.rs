@@ -1,14 +1,15 @@
 //! Seeded properties of what belay parses itself. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` ask for other runs.
 
 use std::fs;
-use std::path::Path;
 
 use belay::image::parsers;
-use belay_lab::image::{Entry, EntryType, Layer};
+use belay_lab::image::{Entry, Layer};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
+
+use crate::canary::{archive, unpack_beside_a_canary};
 
 fn seeded() -> ProptestConfig {
     let config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
@@ -67,48 +68,13 @@ fn a_hosts_file_reads_the_same_however_it_was_saved() {
     }
 }
 
-/// Few names, so that entries meet. `OUT` stands for a folder outside the layer.
+/// Few names, so that entries meet.
 fn entries() -> impl Strategy<Value = Vec<(u8, String, String)>> {
     let part = || select(&["a", "b", "a", "b", "canary", ".", "..", ".wh.a", ".wh.canary", ".wh..wh..opq"][..]);
     let path = || vec(part(), 1..4).prop_map(|parts| parts.join("/"));
     let target =
         prop_oneof![path(), select(&["OUT", "OUT/canary", "../outside", "../outside/canary"][..]).prop_map_into()];
     vec((0..7u8, path(), target), 1..8)
-}
-
-fn archive(entries: &[(u8, String, String)], outside: &Path) -> Vec<u8> {
-    let entry = |(kind, path, target): &(u8, String, String)| {
-        let target = target.replace("OUT", outside.to_str().unwrap());
-        match kind {
-            0 | 1 => Entry::file(path, "written").xattr("user.a", "b"),
-            2 => Entry::dir(path).mode(0o777),
-            3 => Entry::new(EntryType::Fifo, path),
-            4 => Entry::hard_link(path, &target),
-            _ => Entry::symlink(path, &target).owner(7, 7),
-        }
-    };
-    Layer::of(entries.iter().map(entry)).archive().to_vec()
-}
-
-/// Unpacks an archive, and demands that nothing beside the layer has changed.
-fn unpack_beside_a_canary(archive: impl FnOnce(&Path) -> Vec<u8>) {
-    use std::os::unix::fs::MetadataExt;
-    let top = tempfile::tempdir().unwrap();
-    // Deeper than the entries above can climb.
-    let around = top.path().join("x/".repeat(24));
-    let (layer, outside) = (around.join("layer"), around.join("outside"));
-    fs::create_dir_all(&layer).and(fs::create_dir(&outside)).and(fs::write(outside.join("canary"), "")).unwrap();
-    let look = || {
-        let canary = outside.join("canary");
-        let describe = |path: &Path| {
-            let seen = path.metadata().unwrap();
-            (seen.mode(), seen.uid(), seen.nlink(), seen.len(), seen.mtime(), path.read_dir().map(Iterator::count).ok())
-        };
-        canary.ancestors().take(27).map(describe).collect::<Vec<_>>()
-    };
-    let before = look();
-    let _ = parsers::unpack(&archive(&outside), &layer);
-    assert_eq!(look(), before);
 }
 
 proptest! {
