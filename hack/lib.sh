@@ -94,7 +94,5 @@ need_comparison() {
         target=${XDG_CACHE_HOME:-$HOME/.cache}/belay need_conda crun crun=1.27
     fi
     need crun
-    # Built apart, so that lab's features do not find their way into belay.
-    [[ ${BELAY_BIN-} ]] || (cd "$repo" && cargo build --release)
-    (cd "$repo" && cargo build --release --package belay-lab)
+    (cd "$repo" && cargo build --release --workspace ${BELAY_BIN:+--bin lab})
 }
