@@ -24,6 +24,20 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
     }
 }
 
+/// What to add to a parser's error about line `number`, where the cause is one that the eye does not see.
+pub fn hidden_cause(text: &str, number: usize) -> &'static str {
+    let line = text.lines().nth(number.saturating_sub(1)).unwrap_or_default();
+    if line.contains(['“', '”', '„', '‘', '’']) {
+        "; the line has typographic quotes, and needs straight ones"
+    } else if line.contains(['\u{a0}', '\u{202f}', '\u{200b}', '\u{feff}']) {
+        "; the line has an invisible character, such as a no-break space"
+    } else if line.contains('\0') {
+        "; the file may be UTF-16 without a byte order mark, so save it as UTF-8"
+    } else {
+        ""
+    }
+}
+
 /// Escapes whatever could drive a terminal or forge a log line.
 pub fn printable(text: &str) -> String {
     let is_bidi = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

@@ -92,28 +92,19 @@ impl Settings {
 
 fn load(path: &Path) -> Result<Vec<Given>> {
     let text = text::decode(&fs::read_limited(path, FILE_LIMIT)?).context(path.display())?;
-    let place = |offset: usize| format!("{}, line {}", path.display(), text[..offset].matches('\n').count() + 1);
+    let line_at = |offset: usize| text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
+    let place = |line: usize| format!("{}, line {line}", path.display());
     let keys: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
-        let offset = text.floor_char_boundary(error.span().map_or(0, |span| span.start));
-        let line = text[..offset].rfind('\n').map_or(&*text, |end| &text[end + 1..]).lines().next();
-        error!(Invalid, "{}: {}{}", place(offset), error.message().trim(), advice(line.unwrap_or_default()))
+        let line = line_at(error.span().map_or(0, |span| span.start));
+        let advice = Some(text::hidden_cause(&text, line)).filter(|cause| !cause.is_empty());
+        let advice = advice.unwrap_or("; each key stands once, as key = \"value\"");
+        error!(Invalid, "{}: {}{advice}", place(line), error.message().trim())
     })?;
     let read = |(key, value): (Spanned<String>, Value)| {
-        let values = read_key(key.get_ref(), value).with_context(|| place(key.span().start))?;
+        let values = read_key(key.get_ref(), value).with_context(|| place(line_at(key.span().start)))?;
         Ok((key.into_inner(), values))
     };
     keys.into_iter().map(read).collect()
-}
-
-/// For a line that is not TOML.
-fn advice(line: &str) -> &'static str {
-    if line.contains(['“', '”', '‘', '’']) {
-        "; the line has typographic quotes, where TOML takes straight ones"
-    } else if line.contains(['\u{a0}', '\u{200b}', '\u{feff}']) {
-        "; the line has an invisible character, such as a no-break space"
-    } else {
-        "; a line reads: key = \"value\""
-    }
 }
 
 fn read_key(key: &str, value: Value) -> Result<Vec<OsString>> {

@@ -137,7 +137,12 @@ fn read_object(path: &Path) -> Result<Plugin> {
 fn parse_object(bytes: &[u8]) -> Result<Plugin> {
     let text = text::decode(bytes)?;
     ensure!(!text.trim().is_empty(), Invalid, "the file is empty");
-    Ok(serde_json::from_str(&text)?)
+    serde_json::from_str(&text).map_err(|error| {
+        let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+        let is_comment = line.get(error.column().saturating_sub(1)..).is_some_and(|rest| rest.starts_with(['/', '#']));
+        let cause = if is_comment { "; JSON has no comments" } else { text::hidden_cause(&text, error.line()) };
+        error!(Invalid, "{error}{cause}")
+    })
 }
 
 #[cfg(test)]

@@ -27,6 +27,7 @@ impl Sandbox {
         let is_due = self.view().cause.is_some() && self.is_debtor();
         ensure!(is_due, Precondition, "sandbox {} owes no CNI DEL", self.name());
         self.abandoned.cancel();
+        warn!(parent: &self.span, "asked to abandon its CNI DEL; each plugin gets one last try");
         self.ask(Want::Settle).answer().await.map(drop)
     }
 

@@ -110,7 +110,7 @@ pub fn parse(bytes: &[u8], dir: &Path, registry: &str) -> Result<Vec<Host>> {
             Some((found, expected)) if found.starts_with("invalid type") => format!("expected{expected}"),
             _ => problem.message().to_owned(),
         };
-        error!(Invalid, "line {line}: {}", printable(&message))
+        error!(Invalid, "line {line}: {}{}", printable(&message), text::hidden_cause(&text, line))
     };
     let top: Section = toml::from_str(&text).map_err(explain)?;
     warn_of_unknown_keys(&toml::from_str(&text).map_err(explain)?, dir);
