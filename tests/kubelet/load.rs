@@ -3,7 +3,7 @@
 use belay_lab::prelude::*;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use crate::slow::watches_exceed;
+use crate::slow::{watches, watches_exceed};
 use crate::stage::{Stage, back_at_baseline, main_status, same};
 
 #[test]
@@ -35,37 +35,34 @@ async fn fifty_pods_start_without_a_request(stage: &Stage<'_>) -> Result<()> {
     Ok(())
 }
 
-/// The creates and pulls that kubelet timed at over a second, as near as its histograms tell.
+/// The creates and pulls that may have taken a second. kubelet's histogram has bounds at 0.49 s and 1.22 s.
 async fn slow_calls(stage: &Stage<'_>) -> Result<u64> {
     let metrics = stage.ask_kubelet("/metrics").await?;
-    let value = |series: &str| {
-        let line = metrics.lines().find(|line| line.starts_with(series)).with_context(|| format!("no {series}"))?;
+    let at_most = |call: &str, bound: &str| {
+        let series =
+            format!(r#"kubelet_runtime_operations_duration_seconds_bucket{{operation_type="{call}",le="{bound}"#);
+        let line = metrics.lines().find(|line| line.starts_with(&series)).with_context(|| format!("no {series}"))?;
         anyhow::Ok(line.rsplit(' ').next().unwrap_or_default().parse::<u64>()?)
     };
-    let over = |histogram: &str, label: &str, bound: &str| {
-        let at_most =
-            |bound: &str| value(&format!("kubelet_{histogram}_duration_seconds_bucket{{{label},le=\"{bound}"));
-        anyhow::Ok(at_most("+Inf")? - at_most(bound)?)
-    };
-    Ok(over("run_podsandbox", r#"runtime_handler="""#, "1\"")?
-        + over("runtime_operations", r#"operation_type="pull_image""#, "0.48")?)
+    ["run_podsandbox", "pull_image"].iter().map(|call| Ok(at_most(call, "+Inf")? - at_most(call, "0.48")?)).sum()
 }
 
 /// kubelet sees the sandbox listed as NOTREADY meanwhile, and must not replace it.
 async fn a_create_of_eight_seconds_is_the_only_attempt(stage: &Stage<'_>) -> Result<()> {
-    let watches = crate::slow::watches(&stage.cluster)?;
+    let before = watches(&stage.cluster)?;
     let mut add = stage.node.cni.hold_add_of("slow");
-    let pod = stage.create(stage.pod("slow")).await?;
+    let pod = stage.create(stage.pod("slow").serving("until [ -e /quit ]; do sleep 0.2; done; exit")).await?;
     let id = add.reached().await?.subject;
     tokio::time::sleep(Duration::from_secs(8)).await;
     same(stage.sandboxes_of("slow").await?.len(), 1)?;
     // This also shows that the log would have caught a request for one of the fifty.
-    watches_exceed(&stage.cluster, watches).await?;
+    watches_exceed(&stage.cluster, before).await?;
     add.open();
     same(&pod.ready().await?["status"]["phase"], "Running")?;
 
-    // The sync that the listing queued comes before that of a later change.
-    stage.exec(&pod, "kill 1").await.ok();
+    // Once kubelet has restarted the container, it has also done the sync that the listing queued. The exec may die
+    // with its container, so its answer means nothing.
+    let _ = stage.exec(&pod, "touch /quit").await;
     pod.until("restarted", |pod| main_status(pod)["restartCount"] == 1).await?;
     let describe = |sandbox: api::PodSandbox| (sandbox.state(), sandbox.id, sandbox.metadata.map(|it| it.attempt));
     let sandboxes: Vec<_> = stage.sandboxes_of("slow").await?.into_iter().map(describe).collect();
