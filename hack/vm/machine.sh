@@ -56,13 +56,18 @@ job() {
 
 # boot [QEMU-ARGUMENT...]: starts the machine as process $qemu, and shows the job's output. Its root disk is a throwaway.
 boot() {
+    if [[ -d $share/root ]]; then
+        mke2fs -q -t ext4 -O ^has_journal -d "$share/root" "$share/shipped" 2G >/dev/null
+        rm -r "$share/root"
+    fi
     rm -f "$results/status"
     : >"$results/output"
-    setpriv --pdeathsig KILL qemu-system-x86_64 "${accelerator[@]}" -smp 2 -m 3G \
+    setpriv --pdeathsig KILL qemu-system-x86_64 "${accelerator[@]}" -smp "${BELAY_VM_CPUS:-2}" -m 3G \
         -nodefaults -display none -nic none -no-reboot -device virtio-rng-pci \
         -kernel "$image/kernel" -initrd "$image/initramfs" -serial "file:$results/console" \
-        -append "root=/dev/vda rw console=ttyS0 loglevel=4 panic=-1 mitigations=off cryptomgr.notests" \
+        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests" \
         -drive "file=${image//,/,,}/disk,format=raw,if=virtio,snapshot=on" \
+        -drive "file=${share//,/,,}/shipped,format=raw,if=virtio,readonly=on" \
         -virtfs "local,path=${share//,/,,},mount_tag=share,security_model=none" "$@" &
     qemu=$!
     tail -n +1 -s 0.2 -f --pid "$qemu" "$results/output" &

@@ -16,6 +16,7 @@ pub mod image;
 pub mod inspect;
 pub mod netns;
 pub mod node;
+pub mod power;
 pub mod process;
 pub mod race;
 pub mod registry;

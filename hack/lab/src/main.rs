@@ -7,6 +7,8 @@ use clap::Parser;
 enum Command {
     /// Stop a pod in the middle of a hung CNI ADD, and show what the node held
     Demo,
+    /// Check what a power cut left, and work until the next
+    PowerCut(belay_lab::power::Options),
     /// Run critest with stand-in images
     Critest(belay_lab::critest::Options),
     /// Start a one-node cluster, and run a command or a shell beside it
@@ -34,6 +36,7 @@ async fn main() -> anyhow::Result<()> {
         Command::Bench(options) => belay_lab::bench::run(options).await,
         Command::BenchErrand { errand } => belay_lab::errand::serve(&errand, belay_lab::bench::measure).await,
         Command::Race(options) => belay_lab::race::run(options).await,
+        Command::PowerCut(options) => belay_lab::power::run(&options).await,
         Command::Node { command } => belay_lab::cluster::shell::run(command).await,
         Command::BenchDelete(options) => belay_lab::cluster::bench::run(options).await,
     }

@@ -1,0 +1,96 @@
+//! Limits that bite, and that systemd does not undo.
+
+use std::fs;
+
+use belay_lab::api::{ContainerStatsRequest, LinuxContainerResources, UpdateContainerResourcesRequest};
+use belay_lab::prelude::*;
+use belay_lab::request::owned;
+
+use crate::Stage;
+
+in_the_vm!(belay_lab::harness::on_node: limits_hold_with_crun, limits_hold_with_runc, oom_kills_are_seen_with_crun, oom_kills_are_seen_with_runc);
+
+const MIB: i64 = 1 << 20;
+
+async fn limits_hold_with_crun(node: &Node) -> Result<()> {
+    limits_hold(Stage::new(node, "crun").await?).await
+}
+
+async fn limits_hold_with_runc(node: &Node) -> Result<()> {
+    limits_hold(Stage::new(node, "runc").await?).await
+}
+
+async fn oom_kills_are_seen_with_crun(node: &Node) -> Result<()> {
+    oom_kills_are_seen(Stage::new(node, "crun").await?).await
+}
+
+async fn oom_kills_are_seen_with_runc(node: &Node) -> Result<()> {
+    oom_kills_are_seen(Stage::new(node, "runc").await?).await
+}
+
+fn resources(memory_mib: i64, swap_mib: i64, cpu_quota: i64) -> LinuxContainerResources {
+    LinuxContainerResources {
+        memory_limit_in_bytes: memory_mib * MIB,
+        memory_swap_limit_in_bytes: (memory_mib + swap_mib) * MIB,
+        cpu_quota,
+        cpu_period: 100_000,
+        cpu_shares: 262_144,
+        unified: [("memory.oom.group".into(), "1".into())].into(),
+        ..Default::default()
+    }
+}
+
+/// A reload makes systemd write again what it believes of each unit, over any limit that it was not told of.
+async fn expect_limits(id: &str, memory_mib: i64, swap_mib: i64, cpu_quota: i64) -> Result<()> {
+    let expected = format!("{} {} {cpu_quota} 100000 10000", memory_mib * MIB, swap_mib * MIB);
+    let scope = format!("/sys/fs/cgroup/lab.slice/lab-web.slice/belay-{id}.scope");
+    for first in ["true", "systemctl daemon-reload"] {
+        let found =
+            sh(format!("{first}; cd {scope}; echo $(cat memory.max memory.swap.max cpu.max cpu.weight)")).await?;
+        ensure!(found == expected, "after `{first}` the scope has {found}, not {expected}");
+    }
+    Ok(())
+}
+
+async fn limits_hold(stage: Stage) -> Result<()> {
+    let id = stage.launch("app", |config| *config.resources() = resources(64, 32, 50_000)).await?;
+    expect_limits(&id, 64, 32, 50_000).await?;
+    assert_eq!(stage.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
+
+    let linux = Some(resources(128, 0, 20_000));
+    let resize = UpdateContainerResourcesRequest { container_id: id.clone(), linux, ..Default::default() };
+    stage.belay.runtime().update_container_resources(resize).await?;
+    expect_limits(&id, 128, 0, 20_000).await?;
+
+    stage.belay.shell_in(&id, "until grep -q 'nr_throttled [1-9]' /sys/fs/cgroup/cpu.stat; do :; done").await?;
+    stage.belay.shell_in(&id, "dd if=/dev/zero of=/dev/shm/held bs=1M count=16 2>&1").await?;
+    let stats = stage.belay.runtime().container_stats(ContainerStatsRequest { container_id: id }).await?;
+    let stats = stats.into_inner().stats.context("stats")?;
+    let (memory, cpu) = (stats.memory.context("memory")?, stats.cpu.context("cpu")?);
+    let used = memory.working_set_bytes.context("working set")?.value as i64;
+    assert!((16 * MIB..64 * MIB).contains(&used), "{used}");
+    assert_eq!(memory.available_bytes.context("available")?.value as i64, 128 * MIB - used);
+    assert!(cpu.usage_core_nano_seconds.context("CPU time")?.value >= 20_000_000);
+    assert_eq!(cpu.psi.is_some(), fs::exists("/sys/fs/cgroup/cpu.pressure")?);
+    stage.end().await
+}
+
+/// systemd removes a scope, and its count of OOM kills, as soon as it is empty.
+async fn oom_kills_are_seen(stage: Stage) -> Result<()> {
+    let greedy = owned(&["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]);
+    for round in 0..3 {
+        let limited = |config: &mut api::ContainerConfig| {
+            (config.command, *config.resources()) = (greedy.clone(), resources(16, 0, 0));
+        };
+        let status = stage.belay.exited(&stage.launch(&format!("greedy{round}"), limited).await?).await?;
+        assert_eq!((status.exit_code, &*status.reason), (137, "OOMKilled"));
+    }
+
+    // Without memory.oom.group only the greedy process dies. systemd's own policy would stop the whole scope.
+    let alone = LinuxContainerResources { unified: Default::default(), ..resources(16, 0, 0) };
+    let id = stage.launch("survivor", |config| *config.resources() = alone).await?;
+    assert_eq!(stage.belay.shell_in(&id, &format!("({}; echo $?) 2>/dev/null", greedy.join(" "))).await?, "137");
+    sh(format!("systemctl is-active belay-{id}.scope")).await?;
+    stage.belay.shell_in(&id, "true").await?;
+    stage.end().await
+}
