@@ -62,7 +62,12 @@ impl Container {
         let call = self.runtime_call(&["update", "--resources", "-"], &tracker);
         let output = Call { input: serde_json::to_vec(&limits)?, cancel: Some(&self.halt), ..call }.run().await;
         tracker.kill().await?;
-        output.context("updating the limits")?.success().map(drop).context("updating the limits")
+        output.context("updating the limits")?.success().context("updating the limits")?;
+        if resources.cpu_quota < 0 {
+            let lift = |this: &Self| this.node().cgroups.lift_v1_cpu_quota(&this.record.cgroup);
+            self.effect("container.lift-quota", lift).await?;
+        }
+        Ok(())
     }
 }
 

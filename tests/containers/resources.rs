@@ -8,6 +8,7 @@ use crate::rig::{Rig, idle, script};
 
 with_each_runtime!(
     limits_are_set_and_a_partial_resize_keeps_the_rest,
+    a_cpu_quota_of_minus_one_is_no_limit,
     a_resize_that_fails_changes_nothing,
     only_a_container_that_the_oom_killer_ended_is_oom_killed,
     huge_page_and_unified_limits_are_applied_or_refused,
@@ -86,6 +87,18 @@ async fn limits_are_set_and_a_partial_resize_keeps_the_rest(rig: &mut Rig<'_>) -
         ..asked
     };
     assert_eq!(reported(rig, &id).await?, expected);
+    Ok(())
+}
+
+/// kubelet sends it for a container that has CPUs of its own.
+async fn a_cpu_quota_of_minus_one_is_no_limit(rig: &mut Rig<'_>) -> Result<()> {
+    let quota = |cpu_quota| LinuxContainerResources { cpu_quota, cpu_period: 100_000, ..Default::default() };
+    let id = rig.pod().await?.launch(&idle("app").with(|config| *config.resources() = quota(-1))).await?;
+    for (change, expected) in [(quota(-1), -1), (quota(50_000), 50_000), (quota(-1), -1), (memory(64), -1)] {
+        resize(rig, &id, change).await?;
+        // v2 says "max".
+        assert_eq!(limits(&id).1.unwrap_or(-1), expected);
+    }
     Ok(())
 }
 

@@ -15,8 +15,10 @@ pub fn limits(asked: &LinuxContainerResources, cgroups: &Cgroups) -> Result<Linu
     let set = |value: i64| (value != 0).then_some(value);
     let positive = |value: i64| u64::try_from(value).ok().filter(|value| *value > 0);
     let listed = |list: &String| (!list.is_empty()).then(|| list.clone());
+    // -1 is no limit, which crun 1.8 cannot write on v1. A new cgroup has none anyway, and a resize lifts it by itself.
+    let quota = set(asked.cpu_quota).filter(|quota| *quota > 0 || cgroups.is_unified());
     let mut cpu = LinuxCpu::default();
-    cpu.set_shares(positive(asked.cpu_shares)).set_quota(set(asked.cpu_quota)).set_period(positive(asked.cpu_period));
+    cpu.set_shares(positive(asked.cpu_shares)).set_quota(quota).set_period(positive(asked.cpu_period));
     cpu.set_cpus(listed(&asked.cpuset_cpus)).set_mems(listed(&asked.cpuset_mems));
 
     let mut swap = set(asked.memory_swap_limit_in_bytes);

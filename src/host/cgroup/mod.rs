@@ -18,7 +18,7 @@ pub use self::parent::{Leaf, Parent};
 pub use self::tracker::{TRACKERS, Tracker};
 pub use self::usage::{OomWatch, Usage};
 use super::fs;
-use crate::base::error::Result;
+use crate::base::error::{Context, Result};
 use crate::base::id::Id;
 use crate::error;
 
@@ -105,6 +105,12 @@ impl Cgroups {
                 child.join("memory.swap.max").exists() || !child.join("memory.max").exists()
             }
         }
+    }
+
+    /// Does nothing on v2, where the OCI runtime can be left to do it.
+    pub fn lift_v1_cpu_quota(&self, leaf: &Leaf) -> Result<()> {
+        let lift = |cpu: &Path| members::write(&cpu.join(&leaf.path), "cpu.cfs_quota_us", "-1");
+        self.v1("cpu").map_or(Ok(()), lift).context("lifting the CPU quota")
     }
 
     /// The root of each hierarchy.
