@@ -36,6 +36,21 @@ need() {
         die "could not install ${packages[*]}"
 }
 
+# need_server PROGRAM: unpacks the Debian package of that name into target/tools. Installing it would leave a service
+# listening on the host.
+need_server() {
+    local prefix=$target/tools/servers
+    PATH=$PATH:$prefix/usr/bin:$prefix/usr/sbin
+    ! have "$1" || return 0
+    have apt-get || die "please install $1"
+    echo "Unpacking $1" >&2
+    as_root apt-get -qq update >&2 || echo "Going on with the package lists at hand" >&2
+    mkdir -p "$prefix"
+    (cd "$prefix" && apt-get -qq download "$1" >&2 && dpkg-deb --extract "$1"_*.deb . && rm "$1"_*.deb) ||
+        die "could not fetch $1"
+    have "$1" || die "please install $1"
+}
+
 # need_conda NAME SPEC...: keeps conda-forge packages in target/tools/NAME, and puts their programs first on PATH.
 need_conda() {
     local prefix=$target/tools/$1
@@ -75,7 +90,8 @@ need_node() {
 
 # What critest's stand-in images are made of.
 need_critest() {
-    need busybox nginx pgrep=procps ipcs=util-linux
+    need busybox pgrep=procps ipcs=util-linux
+    need_server nginx
 }
 
 # etcd, the control plane, kubelet and kubectl. They fill 650 MB, so all checkouts share them.
