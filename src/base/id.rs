@@ -35,13 +35,19 @@ impl Maker {
     }
 }
 
+impl fmt::Display for Maker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex(&self.0))
+    }
+}
+
 impl Id {
     pub fn random(maker: Maker) -> Result<Self> {
-        Ok(Self::with_check_value(&(hex(&random::<{ RANDOM_DIGITS / 2 }>()?) + &hex(&maker.0))))
+        Ok(Self::with_check_value(&format!("{}{maker}", hex(&random::<{ RANDOM_DIGITS / 2 }>()?))))
     }
 
     pub fn is_made_by(&self, maker: Maker) -> bool {
-        self[RANDOM_DIGITS..CHECKED_DIGITS] == hex(&maker.0)
+        self[RANDOM_DIGITS..CHECKED_DIGITS] == maker.to_string()
     }
 
     /// `None` unless `text` is an id that belay made.

@@ -24,7 +24,7 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
     }
 }
 
-/// What to add to a parser's error about line `number`, where the cause is one that the eye does not see.
+/// What to add to a parser's error about line `number`, where copying or saving the text has spoilt it.
 pub fn hidden_cause(text: &str, number: usize) -> &'static str {
     let line = text.lines().nth(number.saturating_sub(1)).unwrap_or_default();
     if line.contains(['“', '”', '„', '‘', '’']) {
@@ -33,6 +33,10 @@ pub fn hidden_cause(text: &str, number: usize) -> &'static str {
         "; the line has an invisible character, such as a no-break space"
     } else if line.contains('\0') {
         "; the file may be UTF-16 without a byte order mark, so save it as UTF-8"
+    } else if line.contains('\r') {
+        "; the lines end in a bare CR, so save the file with LF or CRLF"
+    } else if line.starts_with("```") {
+        "; remove the Markdown fence around the file"
     } else {
         ""
     }

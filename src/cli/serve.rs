@@ -65,7 +65,8 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
     failpoint::around("recovery.load", "-", blocking(move || recovering.recover())).await?;
     // So that the very first Status is true.
     let _ = cni.load().await;
-    tokio::spawn(cni.follow(pods.node.cgroups.tracker("cni-status")));
+    // Under a name of its own, since a belay with another root shares the cgroup above.
+    tokio::spawn(cni.follow(pods.node.cgroups.tracker(&format!("cni-status-{}", pods.node.maker))));
 
     if let Some(listener) = scrapes {
         tokio::spawn(metrics::serve(listener, pods.clone()));

@@ -58,7 +58,8 @@ impl Network {
         let name = config.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
         let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
-        ensure!(is_name, Invalid, "\"name\" must be letters, digits, \"_\", \".\" and \"-\", and is {name:?}");
+        ensure!(!name.is_empty(), Invalid, "\"name\" is missing, empty or not text");
+        ensure!(is_name, Invalid, "\"name\" must be ASCII letters, digits, \"_\", \".\" and \"-\", and is {name:?}");
         let version = choose_version(&config)?;
         let only_inlined = config.get("loadOnlyInlinedPlugins") == Some(&Value::Bool(true));
         // The contents decide the shape, whatever the suffix.
