@@ -1,0 +1,104 @@
+//! `belay abandon`.
+
+use std::fs;
+
+use belay_lab::census::Kind;
+use belay_lab::prelude::*;
+use belay_lab::process::is_running;
+
+use crate::{debtor, holds_lease, json_of, plain_network, says};
+
+#[test]
+fn a_pod_whose_plugin_was_uninstalled_is_freed_and_its_address_comes_back() {
+    on_node(async |node| {
+        node.cni.install(&plain_network())?;
+        let mut belay = node.belay().await?;
+        let id = belay.run(&pod("web")).await?;
+        says("belay abandon web --yes", 1, &["is ready", &format!("crictl stopp {id:.13}")]).await?;
+        fs::remove_file(node.cni.bin_dir.join("bridge"))?;
+        belay.stop(&id).await.failed(&["not installed"])?;
+        says("belay pods", 0, &["owing-del  CNI DEL (bridge)"]).await?;
+
+        says("echo y | belay abandon web", 1, &["may leak", "10.88.0.2", "--yes"]).await?;
+        says("echo | script -qec 'belay abandon web' /dev/null", 1, &["[y/N]", "nothing was changed"]).await?;
+        belay.stop(&id).await.failed(&["not installed"])?;
+        says("echo y | script -qec 'belay abandon web' /dev/null", 0, &["stopped", "given up", "belay audit"]).await?;
+
+        let note: Value = serde_json::from_slice(&fs::read(belay.root.join(format!("abandoned/{id}.json")))?)?;
+        assert_eq!((&note["pod"]["name"], &note["addresses"]), (&json!("web"), &json!(["10.88.0.2"])));
+        assert_eq!(note["cni"]["network"]["plugins"][0]["type"], "bridge");
+        says("belay abandon web --yes", 1, &["owes no CNI DEL"]).await?;
+        // The debt stays forgiven.
+        belay.crash().await?;
+        belay.stop(&id).await?;
+
+        assert!(holds_lease(node, &id));
+        says("belay audit --fix", 0, &["lease", "10.88.0.2", "Freed 1 of 1"]).await?;
+        fs::remove_file(belay.root.join(format!("abandoned/{id}.json")))?;
+        belay.sweep_clean().await
+    })
+}
+
+#[test]
+fn a_hung_del_is_cut_short_and_the_rest_of_its_chain_is_still_paid() {
+    on_node(async |node| {
+        node.cni.install(&plain_network().portmap().gated())?;
+        let belay = node.launcher().flag("--cni-del-timeout", "1h").start().await?;
+        let id = belay.run(&pod("web")).await?;
+        let mut del = node.cni.hold("DEL:before");
+        let remove = belay.remove(&id);
+        let plugin = del.reached().await?.pid().context("no pid")?;
+
+        let after = json_of("belay abandon shop/web --yes", 0).await?;
+        remove.await?;
+        assert_eq!(after["pod"]["phase"], "gone");
+        let error = after["abandoned"]["error"].as_str().context("nothing was given up")?;
+        assert!(error.contains("gated-portmap") && !error.contains("bridge"), "{error}");
+        assert!(!is_running(plugin) && !holds_lease(node, &id));
+        says("belay explain web", 0, &["Abandoned", &format!("abandoned/{id}.json")]).await?;
+        eventually(async || {
+            let is_given_up = |kind, name: &str| kind == Kind::Debt || name.contains("/abandoned/");
+            belay.census().await?.keep(|kind, name| !is_given_up(kind, name)).matches(&belay.baseline)
+        })
+        .await
+    })
+}
+
+#[test]
+fn it_works_on_a_full_disk_and_says_that_only_the_log_has_the_note() {
+    on_node(async |node| {
+        let launcher = node.launcher();
+        let root = launcher.root.clone();
+        sh(format!("mount -t tmpfs -o X-mount.mkdir,size=1m tmpfs {root:?}")).await?;
+        let belay = launcher.start().await?;
+        let (id, _del) = debtor(node, &belay, "web").await?;
+        says(format!("cat /dev/zero > {root:?}/filler"), 1, &["No space"]).await?;
+
+        says("belay abandon web --yes", 0, &["stopped", "Only in the log", "No space"]).await?;
+        assert!(belay.log().lines().any(|line| line.contains("abandoned its CNI DEL") && line.contains("10.88.0.2")));
+        assert!(!belay.state.join("pods").join(&id).exists());
+        belay.remove(&id).await?;
+        says("belay pods", 0, &["No sandboxes"]).await.map(drop)
+    })
+}
+
+#[test]
+fn a_del_that_succeeds_at_its_last_try_gives_up_nothing() {
+    on_node(async |node| {
+        let belay = node.launcher().failpoints().start().await?;
+        let id = belay.run(&pod("web")).await?;
+        let mut del = node.failpoints.hold("sandbox.release-network:before");
+        let stop = belay.stop(&id);
+        del.reached().await?;
+        let abandon = says("belay abandon web --yes", 0, &["Nothing was given up"]);
+        let recover = async {
+            eventually(async || belay.log().find("one last try").context("the daemon has not been asked")).await?;
+            del.open();
+            Ok(())
+        };
+        tokio::try_join!(abandon, recover)?;
+        stop.await?;
+        assert!(!belay.root.join("abandoned").exists());
+        belay.sweep_clean().await
+    })
+}

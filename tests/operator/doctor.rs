@@ -1,0 +1,84 @@
+//! `belay doctor`. Each fault is planted for one run, and must fail its own check and no other.
+
+use std::fs;
+
+use belay_lab::node::write_executable;
+use belay_lab::prelude::*;
+
+use crate::{items, json_of, plain_network, says};
+
+fn doctor(node: &Node) -> Result<&'static str> {
+    let (root, conf, bin) = (node.dir.join("belay"), &node.cni.conf_dir, &node.cni.bin_dir);
+    fs::create_dir_all("/etc/belay")?;
+    fs::write("/etc/belay/config.toml", format!("root = {root:?}\ncni-conf-dir = {conf:?}\ncni-bin-dir = {bin:?}"))?;
+    Ok("belay doctor --pods 10")
+}
+
+async fn fails_only(line: impl AsRef<str>, check: &str, words: &[&str]) -> Result<()> {
+    let report = json_of(&line, 3).await?;
+    let failed: Vec<_> = items(&report["checks"]).iter().filter(|check| check["status"] == "failed").collect();
+    let [only] = failed[..] else { bail!("`{}`: {failed:#?}", line.as_ref()) };
+    let text = format!("{} fix: {}", only["detail"], only["fix"].as_str().context("a failure without a fix")?);
+    ensure!(only["name"] == check && words.iter().all(|word| text.contains(word)), "wanted {words:?}: {only}");
+    Ok(())
+}
+
+#[test]
+fn a_sound_node_passes_without_a_daemon_and_nothing_is_left_behind() {
+    on_node(async |node| {
+        let (doctor, look) = (doctor(node)?, format!("ls -A {:?}; cat /proc/self/mountinfo", node.dir));
+        let before = sh(&look).await?;
+        let table = says(doctor, 0, &["kernel", "overlayfs    ok", "gated-bridge, host-local, portmap"]).await?;
+        assert!(!table.contains("FAILED"), "{table}");
+        assert_eq!(sh(&look).await?, before);
+        Ok(())
+    })
+}
+
+#[test]
+fn each_fault_of_the_host_is_named_with_its_fix() {
+    on_node(async |node| {
+        let doctor = doctor(node)?;
+        fails_only(format!("{doctor} --oci-runtime krun"), "oci-runtime", &["krun: not installed", "apt install"])
+            .await?;
+        fails_only(format!("prlimit --nofile=200 {doctor}"), "open-files", &["is 200", "LimitNOFILE"]).await?;
+        fails_only(format!("prlimit --locks=10 {doctor}"), "file-locks", &["is 10", "LimitLOCKS"]).await?;
+        let with = |setup: &str| format!("unshare --mount sh -ec '{setup}; exec \"$@\"' - {doctor}");
+        fails_only(with("mount -t tmpfs none /sys/fs/cgroup"), "cgroups", &["/sys/fs/cgroup", "mount -t cgroup2"])
+            .await?;
+        for (sysctl, check) in [("fs/inotify/max_user_instances", "inotify"), ("kernel/pid_max", "pids")] {
+            let planted = with(&format!("echo 8 > /run/low; mount --bind /run/low /proc/sys/{sysctl}"));
+            fails_only(planted, check, &["is 8", &format!("sysctl -w {}=", sysctl.replace('/', "."))]).await?;
+        }
+        let layers = "cd /run; mkdir -p l u w m; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w none m";
+        fails_only(with(layers) + " --root /run/m/belay", "overlayfs", &["/run/m", "ext4"]).await?;
+        fails_only(format!("{doctor} --kubeconfig /etc/none.conf"), "kubeconfig", &["/etc/none.conf", "kubelet.conf"])
+            .await?;
+        says("belay doctor --pods 1000000", 3, &["1000000 pods want", "fix: run `sysctl -w kernel.pid_max="])
+            .await
+            .map(drop)
+    })
+}
+
+#[test]
+fn each_fault_of_the_network_is_named_with_its_fix() {
+    on_node(async |node| {
+        let doctor = doctor(node)?;
+        node.cni.install(&plain_network().then(json!({"type": "calico"})))?;
+        fails_only(doctor, "cni-plugins", &["calico", "not installed", "cni-bin-dir"]).await?;
+        write_executable(&node.cni.bin_dir.join("calico"), "#!/bin/sh\necho '{\"supportedVersions\":[\"0.3.1\"]}'")?;
+        fails_only(doctor, "cni-plugins", &["speaks CNI 0.3.1", "asks for 1.0.0", "cniVersion"]).await?;
+        fs::write(node.cni.conf_file(), "{\n\"name\": \"lab\",\n}")?;
+        fails_only(doctor, "cni-config", &["10-lab.conflist", "line 3"]).await?;
+        fs::remove_file(node.cni.conf_file())?;
+        fails_only(doctor, "cni-config", &["no .conf", "network add-on"]).await
+    })
+}
+
+#[test]
+fn the_limits_that_count_are_the_running_daemons() {
+    on_node(async |node| {
+        let _belay = node.launcher().through(&["prlimit", "--nofile=300"]).start().await?;
+        fails_only(doctor(node)?, "open-files", &["the daemon's hard limit is 300"]).await
+    })
+}
