@@ -76,6 +76,9 @@ impl<'a> Invocation<'a> {
     pub fn spawning(&self, verb: &str) -> Command {
         let mut command = self.command(verb);
         command.arg("--pid-file").arg(self.dir.join(PID_FILE));
+        // Older crun briefly mounts itself on a file in this folder, by default /tmp, and a kill would leave both
+        // behind. Where it cannot make the file, it copies itself into memory instead.
+        command.env("_LIBCONTAINER_STATEDIR", "/dev/null");
         if let Some(console) = &self.console {
             command.arg("--console-socket").arg(&console.address);
         }
