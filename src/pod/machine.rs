@@ -164,12 +164,12 @@ enum Activity {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Waiting {
-    ForCreate,
-    ForName,
-    ForUndo,
+enum WaitsFor {
+    Create,
+    Name,
+    Undo,
     /// Came during a pass of the teardown. Should that fail, it is owed one that began after it asked.
-    ForNextUndo,
+    NextUndo,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -180,7 +180,7 @@ pub struct Machine {
     held: Steps,
     cause: Option<Cause>,
     undo_has_failed: bool,
-    waiters: Vec<(Caller, Waiting)>,
+    waiters: Vec<(Caller, WaitsFor)>,
 }
 
 impl Machine {
@@ -218,7 +218,7 @@ impl Machine {
             Event::Asked(caller, want) => self.asked(caller, want),
             Event::Left(caller) => {
                 self.waiters.retain(|(waiter, _)| *waiter != caller);
-                let is_wanted = self.waiters.iter().any(|(_, waiting)| *waiting == Waiting::ForCreate);
+                let is_wanted = self.waiters.iter().any(|(_, waits_for)| *waits_for == WaitsFor::Create);
                 if is_creating && !is_wanted { self.end(Goal::Remove, Cause::CallerLeft) } else { Vec::new() }
             }
             Event::Abort(cause) if is_creating => self.end(Goal::Remove, cause),
@@ -255,15 +255,15 @@ impl Machine {
     }
 
     fn asked(&mut self, caller: Caller, want: Want) -> Vec<Effect> {
-        let waiting = match (want, self.phase(), self.activity) {
+        let waits_for = match (want, self.phase(), self.activity) {
             (Want::Run | Want::Settle, Phase::Ready, _) => return vec![Effect::Answer(caller, Answer::Done)],
-            (Want::Run, Phase::Creating, _) => Waiting::ForCreate,
-            (Want::Run, Phase::Undoing, _) => Waiting::ForName,
+            (Want::Run, Phase::Creating, _) => WaitsFor::Create,
+            (Want::Run, Phase::Undoing, _) => WaitsFor::Name,
             (Want::Run, ..) => return vec![Effect::Answer(caller, Answer::StartAfresh)],
-            (_, _, Activity::Releasing(_)) => Waiting::ForNextUndo,
-            _ => Waiting::ForUndo,
+            (_, _, Activity::Releasing(_)) => WaitsFor::NextUndo,
+            _ => WaitsFor::Undo,
         };
-        self.waiters.push((caller, waiting));
+        self.waiters.push((caller, waits_for));
         match want {
             Want::Stop => self.end(Goal::Stop, Cause::Stopped),
             Want::Remove => self.end(Goal::Remove, Cause::Removed),
@@ -345,14 +345,14 @@ impl Machine {
 
     fn answer_waiters(&mut self) -> Vec<Effect> {
         let mut effects = Vec::new();
-        for (caller, waiting) in std::mem::take(&mut self.waiters) {
-            let answer = match waiting {
-                Waiting::ForCreate => Answer::CreateEnded,
-                Waiting::ForName => Answer::StartAfresh,
+        for (caller, waits_for) in std::mem::take(&mut self.waiters) {
+            let answer = match waits_for {
+                WaitsFor::Create => Answer::CreateEnded,
+                WaitsFor::Name => Answer::StartAfresh,
                 _ if !self.undo_has_failed => Answer::Done,
-                Waiting::ForUndo => Answer::UndoFailed,
-                Waiting::ForNextUndo => {
-                    self.waiters.push((caller, Waiting::ForUndo));
+                WaitsFor::Undo => Answer::UndoFailed,
+                WaitsFor::NextUndo => {
+                    self.waiters.push((caller, WaitsFor::Undo));
                     continue;
                 }
             };

@@ -158,7 +158,10 @@ impl Forwards {
         self.routes.insert(data, Route { to_pod: Some(to_pod), _reset: reset.clone().drop_guard() });
         let (connecting, writer) = ((self.connect)(port), self.writer.clone());
         let connection = async move {
-            let forward = async { Ok::<_, Error>(splice(connecting.await?, from_client, data, &writer).await) };
+            let forward = async {
+                splice(connecting.await?, from_client, data, &writer).await;
+                Ok::<_, Error>(())
+            };
             let failure = reset.run_until_cancelled(forward).await.and_then(Result::err);
             if let Some(error) = &failure {
                 tracing::info!("cannot forward port {port}: {error}");
