@@ -1,5 +1,8 @@
 //! What counts as proof of a deletion, and what the watch costs.
 
+use std::fs;
+use std::path::PathBuf;
+
 use belay_lab::cluster::{Cluster, NODE_NAME, Pod, SERVER};
 use belay_lab::prelude::*;
 
@@ -78,9 +81,28 @@ async fn each_end_aborts_its_own_create_over_one_connection(node: &Node, cluster
     belay.terminate().await
 }
 
-/// The Node authorizer and an administrator's credential get different answers about a pod that is gone.
+/// A kubeconfig as managed clusters have it: a program supplies the token. It has just the rights that the docs ask for.
+async fn kubeconfig_with_exec_plugin(node: &Node, cluster: &Cluster<'_>) -> Result<PathBuf> {
+    let setup = "create serviceaccount watcher
+        kubectl create clusterrole watcher --verb=get,list,watch --resource=pods
+        kubectl create clusterrolebinding watcher --clusterrole=watcher --serviceaccount=default:watcher";
+    cluster.kubectl(setup).await?;
+    let version = "client.authentication.k8s.io/v1";
+    let status = json!({"token": cluster.kubectl("create token watcher").await?});
+    let answer = json!({"apiVersion": version, "kind": "ExecCredential", "status": status});
+    let exec =
+        json!({"apiVersion": version, "command": "echo", "args": [answer.to_string()], "interactiveMode": "Never"});
+    let mut config: Value = serde_json::from_slice(&fs::read(&cluster.node_kubeconfig)?)?;
+    config["users"][0]["user"] = json!({"exec": exec});
+    let path = node.dir.join("exec.conf");
+    fs::write(&path, config.to_string())?;
+    Ok(path)
+}
+
+/// The Node authorizer and a credential that may get any pod give different answers about a pod that is gone.
 async fn a_pod_that_ended_before_its_create_is_caught(node: &Node, cluster: &Cluster<'_>) -> Result<()> {
-    for (prefix, kubeconfig) in [("node", &cluster.node_kubeconfig), ("admin", &cluster.admin_kubeconfig)] {
+    let by_plugin = kubeconfig_with_exec_plugin(node, cluster).await?;
+    for (prefix, kubeconfig) in [("node", &cluster.node_kubeconfig), ("plugin", &by_plugin)] {
         let mut belay = cluster.belay().flag("--kubeconfig", kubeconfig).start().await?;
         let mut pods = Vec::new();
         for end in ENDS {
