@@ -224,11 +224,19 @@ impl Asking {
         tokio::select! {
             biased;
             answer = &mut self.reply => answer.unwrap_or(Ok(if_gone)),
-            () = self.sandbox.all.exiting.cancelled() => {
-                let (pod, during) = (self.sandbox.name(), lock(&self.sandbox.trail).latest_action());
-                Err(error!(Unavailable, "sandbox {pod} is unfinished during {during}: belay is shutting down, and will undo it at its next start"))
-            }
+            () = self.sandbox.all.exiting.cancelled() => Err(self.unfinished()),
         }
+    }
+
+    /// For a caller that the daemon can wait for no longer. A create still learns where and why it ended.
+    fn unfinished(&self) -> Error {
+        let trail = self.sandbox.trail();
+        let what = match trail.create_error.as_ref().filter(|_| self.want == Want::Run) {
+            Some(ended) => format!("{ended}; undoing it"),
+            None => format!("sandbox {}", self.sandbox.name()),
+        };
+        let during = trail.latest_action();
+        error!(Unavailable, "{what} is unfinished during {during}, and belay will finish it at its next start")
     }
 }
 

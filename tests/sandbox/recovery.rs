@@ -21,6 +21,23 @@ fn sigterm_mid_create_answers_unavailable_and_leaves_nothing() {
 }
 
 #[test]
+fn sigterm_does_not_wait_for_a_hung_rollback_and_the_create_still_learns_its_cause() {
+    on_node(async |node| {
+        let mut belay = node.belay().await?;
+        let hung = hang(node, &belay, &pod("web")).await?;
+        let del = node.cni.hold("DEL:before");
+        belay.terminate().await?;
+        let cause = "shop/web aborted during CNI ADD (gated-bridge): belay is shutting down";
+        hung.run.await.refused(Code::Unavailable, &[cause, "next start"])?;
+        belay.start().await?;
+        assert!(holds_lease(node, &hung.id));
+        del.open();
+        gone(&belay, &hung.id).await?;
+        belay.clean().await
+    })
+}
+
+#[test]
 fn sigterm_mid_teardown_loses_nothing() {
     on_node(async |node| {
         let mut belay = node.belay().await?;
