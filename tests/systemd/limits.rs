@@ -8,9 +8,16 @@ use belay_lab::request::owned;
 
 use crate::Stage;
 
-in_the_vm!(belay_lab::harness::on_node: limits_hold_with_crun, limits_hold_with_runc, oom_kills_are_seen_with_crun, oom_kills_are_seen_with_runc);
+in_the_vm!(belay_lab::harness::on_node:
+    limits_hold_with_crun,
+    limits_hold_with_runc,
+    oom_kills_are_seen_with_crun,
+    oom_kills_are_seen_with_runc,
+    an_oom_kill_is_seen_though_its_scope_is_gone_before_the_start_returns,
+);
 
 const MIB: i64 = 1 << 20;
+const GREEDY: [&str; 5] = ["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"];
 
 async fn limits_hold_with_crun(node: &Node) -> Result<()> {
     limits_hold(Stage::new(node, "crun").await?).await
@@ -77,10 +84,10 @@ async fn limits_hold(stage: Stage) -> Result<()> {
 
 /// systemd removes a scope, and its count of OOM kills, as soon as it is empty.
 async fn oom_kills_are_seen(stage: Stage) -> Result<()> {
-    let greedy = owned(&["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]);
-    for round in 0..3 {
+    let bystander = stage.launch("bystander", |config| config.command = owned(&["sleep", "86400"])).await?;
+    for round in 0..2 {
         let limited = |config: &mut api::ContainerConfig| {
-            (config.command, *config.resources()) = (greedy.clone(), resources(16, 0, 0));
+            (config.command, *config.resources()) = (owned(&GREEDY), resources(16, 0, 0));
         };
         let status = stage.belay.exited(&stage.launch(&format!("greedy{round}"), limited).await?).await?;
         assert_eq!((status.exit_code, &*status.reason), (137, "OOMKilled"));
@@ -89,8 +96,27 @@ async fn oom_kills_are_seen(stage: Stage) -> Result<()> {
     // Without memory.oom.group only the greedy process dies. systemd's own policy would stop the whole scope.
     let alone = LinuxContainerResources { unified: Default::default(), ..resources(16, 0, 0) };
     let id = stage.launch("survivor", |config| *config.resources() = alone).await?;
-    assert_eq!(stage.belay.shell_in(&id, &format!("({}; echo $?) 2>/dev/null", greedy.join(" "))).await?, "137");
+    assert_eq!(stage.belay.shell_in(&id, &format!("({}; echo $?) 2>/dev/null", GREEDY.join(" "))).await?, "137");
     sh(format!("systemctl is-active belay-{id}.scope")).await?;
     stage.belay.shell_in(&id, "true").await?;
+
+    stage.belay.stop_container(&bystander, 0).await?;
+    let status = stage.belay.exited(&bystander).await?;
+    assert_eq!((status.exit_code, &*status.reason), (137, "Error"));
+    stage.end().await
+}
+
+async fn an_oom_kill_is_seen_though_its_scope_is_gone_before_the_start_returns(node: &Node) -> Result<()> {
+    let stage = Stage::new(node, &node.wrap_oci_runtime("crun")?.to_string_lossy()).await?;
+    let config = container("greedy", &stage.image).command(&GREEDY);
+    let config = config.with(|config| *config.resources() = resources(16, 0, 0));
+    let id = stage.belay.create_container(&stage.pod_id, &stage.pod, &config).await?;
+    let mut started = node.oci.hold("start:after");
+    let start = stage.belay.start_container(&id);
+    started.reached().await?;
+    eventually(async || sh(format!("test ! -e /sys/fs/cgroup/lab.slice/lab-web.slice/belay-{id}.scope")).await).await?;
+    started.open();
+    start.await?;
+    assert_eq!(stage.belay.exited(&id).await?.reason, "OOMKilled");
     stage.end().await
 }

@@ -42,7 +42,9 @@ impl Census {
         census.add(Kind::Link, links());
         census.add(Kind::Namespace, namespaces(&processes));
         census.add(Kind::Cgroup, cgroup::all().iter().filter(|dir| is_pod_cgroup(dir)).map(|dir| dir.display()));
-        let others = processes.iter().filter(|process| Some(process.pid) != daemon);
+        // The machine's own services come and go.
+        let is_the_nodes = |process: &Process| !on_disposable_machine() || !process.cgroups().contains(".service");
+        let others = processes.iter().filter(|process| Some(process.pid) != daemon && is_the_nodes(process));
         census.add(Kind::Process, others.map(|process| format!("{} {}", process.pid, process.name)));
         for top in folders.iter().flat_map(|folder| entries(folder)) {
             census.add(Kind::File, files_below(&top, &mounts).iter().map(|file| file.display()));

@@ -229,7 +229,7 @@ impl Cgroups {
     fn start_slice(&self, path: &Path) -> Result<()> {
         // cgroups-rs can only start a unit that has a process.
         let (service, manager) = ("org.freedesktop.systemd1", "org.freedesktop.systemd1.Manager");
-        let bus = zbus::blocking::connection::Builder::system()?.method_timeout(SYSTEMD_PATIENCE).build()?;
+        let bus = system_bus()?;
         let request = (unit_name(path).unwrap_or("-.slice"), "replace");
         bus.call_method(Some(service), "/org/freedesktop/systemd1", Some(manager), "StartUnit", &request)?;
         await_job(|| self.systemd_mount().join(path).exists())
@@ -251,6 +251,11 @@ impl Cgroups {
 }
 
 const SYSTEMD_PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) fn system_bus() -> Result<zbus::blocking::Connection> {
+    let bus = zbus::blocking::connection::Builder::system()?.method_timeout(SYSTEMD_PATIENCE).build();
+    bus.context("the systemd cgroup driver cannot reach the system bus; install and start dbus")
+}
 
 /// Also makes systemd forget a unit that has failed, as a scope does after an OOM kill.
 fn stop_unit(name: &str) -> Result<()> {
