@@ -48,26 +48,24 @@ fn resources(memory_mib: i64, swap_mib: i64, cpu_quota: i64) -> LinuxContainerRe
 }
 
 /// A reload makes systemd write again what it believes of each unit, over any limit that it was not told of.
-async fn expect_limits(id: &str, memory_mib: i64, swap_mib: i64, cpu_quota: i64) -> Result<()> {
+async fn expect_limits(belay: &Cri, id: &str, memory_mib: i64, swap_mib: i64, cpu_quota: i64) -> Result<()> {
+    const READ: &str = "cd /sys/fs/cgroup; echo $(cat memory.max memory.swap.max cpu.max cpu.weight)";
     let expected = format!("{} {} {cpu_quota} 100000 10000", memory_mib * MIB, swap_mib * MIB);
-    let scope = format!("/sys/fs/cgroup/lab.slice/lab-web.slice/belay-{id}.scope");
-    for first in ["true", "systemctl daemon-reload"] {
-        let found =
-            sh(format!("{first}; cd {scope}; echo $(cat memory.max memory.swap.max cpu.max cpu.weight)")).await?;
-        ensure!(found == expected, "after `{first}` the scope has {found}, not {expected}");
-    }
+    assert_eq!(belay.shell_in(id, READ).await?, expected);
+    sh("systemctl daemon-reload").await?;
+    assert_eq!(belay.shell_in(id, READ).await?, expected, "after a reload");
     Ok(())
 }
 
 async fn limits_hold(stage: Stage) -> Result<()> {
     let id = stage.launch("app", |config| *config.resources() = resources(64, 32, 50_000)).await?;
-    expect_limits(&id, 64, 32, 50_000).await?;
     assert_eq!(stage.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
+    expect_limits(&stage.belay, &id, 64, 32, 50_000).await?;
 
     let linux = Some(resources(128, 0, 20_000));
     let resize = UpdateContainerResourcesRequest { container_id: id.clone(), linux, ..Default::default() };
     stage.belay.runtime().update_container_resources(resize).await?;
-    expect_limits(&id, 128, 0, 20_000).await?;
+    expect_limits(&stage.belay, &id, 128, 0, 20_000).await?;
 
     stage.belay.shell_in(&id, "until grep -q 'nr_throttled [1-9]' /sys/fs/cgroup/cpu.stat; do :; done").await?;
     stage.belay.shell_in(&id, "dd if=/dev/zero of=/dev/shm/held bs=1M count=16 2>&1").await?;
@@ -96,7 +94,7 @@ async fn oom_kills_are_seen(stage: Stage) -> Result<()> {
     // Without memory.oom.group only the greedy process dies. systemd's own policy would stop the whole scope.
     let alone = LinuxContainerResources { unified: Default::default(), ..resources(16, 0, 0) };
     let id = stage.launch("survivor", |config| *config.resources() = alone).await?;
-    assert_eq!(stage.belay.shell_in(&id, &format!("({}; echo $?) 2>/dev/null", GREEDY.join(" "))).await?, "137");
+    assert_eq!(stage.belay.shell_in(&id, &format!("{} || echo $?", GREEDY.join(" "))).await?, "137");
     sh(format!("systemctl is-active belay-{id}.scope")).await?;
     stage.belay.shell_in(&id, "true").await?;
 

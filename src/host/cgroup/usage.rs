@@ -45,9 +45,9 @@ impl Files {
         self.text(name)?.trim().parse().ok()
     }
 
-    /// v2 writes "max" for no limit, and v1 a number near 2^63.
+    /// v2 writes "max" for no limit, and v1 a number near 2^63. Under systemd, crun sets limits on a child of the scope.
     fn limit(&self, name: &str) -> Option<u64> {
-        self.number(name).filter(|limit| *limit < 1 << 62)
+        self.number(name).or_else(|| self.number(&format!("container/{name}"))).filter(|limit| *limit < 1 << 62)
     }
 
     fn pressure(&self, name: &str) -> Option<PsiStats> {
