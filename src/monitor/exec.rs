@@ -87,7 +87,9 @@ fn await_readable(fd: BorrowedFd) -> Result<()> {
 }
 
 fn is_marked(pid: i32, mark: u64) -> bool {
-    let limits = read_proc(pid, "limits").ok().flatten().unwrap_or_default();
+    let Ok(limits) = read_proc(pid, "limits") else { return false };
+    // One that has ended since it was listed may have forked first. Counting it makes the killer look again.
+    let Some(limits) = limits.filter(|limits| !limits.is_empty()) else { return true };
     let hard =
         limits.lines().find_map(|line| line.strip_prefix("Max file locks")?.split_whitespace().nth(1)?.parse().ok());
     hard == Some(mark)
