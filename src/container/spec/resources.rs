@@ -9,7 +9,7 @@ use rustix::thread::CapabilitySet;
 use crate::base::api::LinuxContainerResources;
 use crate::base::error::Result;
 use crate::ensure;
-use crate::host::cgroup::Cgroups;
+use crate::host::cgroup::{Cgroups, Driver};
 
 pub fn limits(asked: &LinuxContainerResources, cgroups: &Cgroups) -> Result<LinuxResources> {
     let set = |value: i64| (value != 0).then_some(value);
@@ -54,12 +54,18 @@ pub fn limits(asked: &LinuxContainerResources, cgroups: &Cgroups) -> Result<Linu
     ensure!(asked.unified.is_empty() || cgroups.is_unified(), Precondition, "unified: these limits need cgroup v2");
     ensure!(!asked.unified.keys().any(|file| file.contains('/')), Invalid, "unified: a key is not a file name");
 
+    let mut unified = HashMap::from_iter(asked.unified.clone());
+    if cgroups.driver == Driver::Systemd && cgroups.is_unified() && swap > Some(0) && swap == memory.limit() {
+        // runc 1.1 tells systemd of "no swap" only in this form, and a reload undoes what systemd was not told.
+        unified.entry("memory.swap.max".into()).or_insert_with(|| "0".into());
+    }
+
     let mut limits = LinuxResources::default();
     limits
         .set_cpu((cpu != LinuxCpu::default()).then_some(cpu))
         .set_memory((memory != LinuxMemory::default()).then_some(memory))
         .set_hugepage_limits((!hugepages.is_empty()).then_some(hugepages))
-        .set_unified((!asked.unified.is_empty()).then(|| HashMap::from_iter(asked.unified.clone())));
+        .set_unified((!unified.is_empty()).then_some(unified));
     Ok(limits)
 }
 
