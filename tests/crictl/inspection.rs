@@ -38,7 +38,8 @@ fn stats_and_inspections_describe_a_running_container() {
             let stats = &json(&belay, "stats --output json").await?["stats"][0];
             let (cpu, memory) = (&stats["cpu"]["usageCoreNanoSeconds"], &stats["memory"]["workingSetBytes"]);
             ensure!(stats["attributes"]["id"] == id && number(cpu) > 0 && number(memory) > 0, "{stats:#}");
-            Ok(ensure!(number(&stats["writableLayer"]["usedBytes"]) >= 3 << 20, "{stats:#}"))
+            ensure!(number(&stats["writableLayer"]["usedBytes"]) >= 3 << 20, "{stats:#}");
+            Ok(())
         })
         .await?;
         let pod = &json(&belay, "statsp --output json").await?["stats"][0];

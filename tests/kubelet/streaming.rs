@@ -42,7 +42,8 @@ pub async fn kubectl_port_forward(stage: &Stage<'_>) -> Result<()> {
     let echo = async |socket: &mut TcpStream, sent: &[u8]| {
         let ((mut from, mut to), mut received) = (socket.split(), vec![0; sent.len()]);
         bounded("the echo", async { tokio::try_join!(to.write_all(sent), from.read_exact(&mut received)) }).await??;
-        Ok(ensure!(received == sent, "the echo differs"))
+        ensure!(received == sent, "the echo differs");
+        Ok(())
     };
     let mut sockets = Vec::new();
     for _ in 0..50 {
@@ -92,6 +93,7 @@ fn copying_a_gibibyte_each_way_takes_no_memory() {
         copy_both_ways(&stage, &pod, 1024).await?;
         let growth = peak_kib().await?.saturating_sub(before);
         println!("the daemon's peak resident memory grew by {growth} KiB");
-        Ok(ensure!(growth < 16 << 10))
+        ensure!(growth < 16 << 10);
+        Ok(())
     });
 }

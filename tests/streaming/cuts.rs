@@ -108,7 +108,8 @@ fn streams_cut_at_random_moments_leave_no_process_descriptor_or_task() {
         eventually(async || pod.belay.census().await?.matches(&census)).await?;
         eventually(async || {
             let left = tasks().await?;
-            Ok(ensure!(left <= idle_tasks, "{left} tasks, against {idle_tasks} before"))
+            ensure!(left <= idle_tasks, "{left} tasks, against {idle_tasks} before");
+            Ok(())
         })
         .await?;
         pod.belay.sweep_clean().await

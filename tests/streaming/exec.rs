@@ -175,7 +175,11 @@ fn a_daemon_that_is_told_to_stop_says_so() {
         let end = client.outcome().await;
         assert!(end.status.contains("the container runtime is shutting down"), "{end:?}");
         pod.belay.start().await?;
-        eventually(async || Ok(ensure!(!belay_lab::process::is_running(command.pid)))).await?;
+        eventually(async || {
+            ensure!(!belay_lab::process::is_running(command.pid));
+            Ok(())
+        })
+        .await?;
         pod.belay.sweep_clean().await
     });
 }
