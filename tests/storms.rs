@@ -16,12 +16,12 @@ fn holds(race: Race) {
 
 #[test]
 fn creates_cut_at_random_leave_nothing() {
-    holds(Race::Storm(Storm::Cuts { count: 150 }));
+    holds(Race::Storm(Storm::Cuts { count: 150, limit: None }));
 }
 
 #[test]
 fn kills_at_random_leave_nothing() {
-    holds(Race::Storm(Storm::Kills { count: 15 }));
+    holds(Race::Storm(Storm::Kills { count: 15, limit: None }));
 }
 
 #[test]

@@ -117,8 +117,8 @@ pub(crate) fn or_else<T: Clone>(chosen: &[T], usual: &[T]) -> Vec<T> {
 pub async fn play(node: &Node, Errand { runtime, race, seed, grace }: Errand) -> Result<Verdict> {
     let storm = match race {
         Race::Storm(storm) => storm,
-        Race::Scenario(Scenario::CutStorm) => Storm::Cuts { count: 200 },
-        Race::Scenario(Scenario::KillStorm) => Storm::Kills { count: 25 },
+        Race::Scenario(Scenario::CutStorm) => Storm::Cuts { count: 200, limit: None },
+        Race::Scenario(Scenario::KillStorm) => Storm::Kills { count: 25, limit: None },
         Race::Scenario(scenario) => {
             let mut stage = Stage::set(node, runtime, &Network::bridge("lab", "10.88.0.0/24").gated()).await?;
             let mut verdict = scenarios::play(scenario, &mut stage).await?;

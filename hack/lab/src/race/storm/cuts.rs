@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use super::churn::vary;
-use super::{Faults, Tally, dice, progress};
+use super::{Faults, Goal, Tally, dice};
 use crate::api::PodSandboxConfig;
 use crate::cgroup;
 use crate::cri::Cri;
@@ -56,7 +56,7 @@ struct Cutter<'a> {
 }
 
 /// Only a cut that came before the create's answer is counted.
-pub async fn run(stage: &Stage<'_>, faults: &Faults, seed: u64, count: u64) -> Result<String> {
+pub async fn run(stage: &Stage<'_>, faults: &Faults, seed: u64, goal: Goal) -> Result<String> {
     let listeners = Listeners::default();
     let heard = listeners.clone();
     let dawdle = stage.node.cni.hold_if("slow ADDs", move |event| {
@@ -71,9 +71,9 @@ pub async fn run(stage: &Stage<'_>, faults: &Faults, seed: u64, count: u64) -> R
     let cutter = Cutter { stage, listeners, window, creates: Cell::new(0), cuts: Tally::default() };
     let client = async |index| {
         let (mut dice, mut previous) = (dice(seed, index), None);
-        while cutter.cuts.total() < count {
+        while goal.is_open(cutter.cuts.total()) {
             let pod = cutter.admit(&mut dice)?;
-            faults.note(cutter.cut(&pod, count, &mut dice).await.with_context(|| pod.log_directory.clone()));
+            faults.note(cutter.cut(&pod, goal, &mut dice).await.with_context(|| pod.log_directory.clone()));
             // A pod is left alone for a while, so that a rollback is the runtime's own work.
             if let Some(pod) = previous.replace(pod) {
                 faults.note(stage.client.evict(&pod).await);
@@ -95,7 +95,7 @@ impl Cutter<'_> {
         Ok(vary(self.stage.client.admit(&format!("{kind}-{}", self.creates.get()))?, dice))
     }
 
-    async fn cut(&self, pod: &PodSandboxConfig, count: u64, dice: &mut Rng) -> Result<()> {
+    async fn cut(&self, pod: &PodSandboxConfig, goal: Goal, dice: &mut Rng) -> Result<()> {
         let cri = &self.stage.client.cri;
         let is_on_bridge = !pod.hostname.is_empty();
         let (way, name) = WAYS[dice.usize(..WAYS.len())];
@@ -128,7 +128,7 @@ impl Cutter<'_> {
         }
         let Some(id) = id else { return Ok(()) };
         self.cuts.add(name);
-        progress(self.cuts.total(), count, "creates cut");
+        goal.progress(self.cuts.total(), "creates cut");
         match way {
             Way::Cancel | Way::Disconnect | Way::Deadline => {}
             Way::Stop | Way::Remove => {

@@ -5,26 +5,26 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::churn::Churn;
-use super::{Faults, dice, progress};
+use super::{Faults, Goal, dice};
 use crate::race::stage::Stage;
-use crate::wait::{bounded, eventually, stretch, within};
+use crate::wait::{eventually, stretch, within};
 
 const CLIENTS: usize = 4;
 
-pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, count: u64) -> Result<String> {
+pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, goal: Goal) -> Result<String> {
     let Stage { daemon, client, .. } = stage;
     let churn = Churn::new(client);
     let residents = churn.settle(3).await?;
     let (kills, early, is_up) = (Cell::new(0), Cell::new(0), Cell::new(true));
     let killer = async {
         let (mut dice, mut answers) = (dice(seed, CLIENTS), churn.answers.subscribe());
-        while kills.get() < count {
+        while goal.is_open(kills.get()) {
             // Counting calls and not time reaches the late steps of a life on a machine of any speed.
             let enough = *answers.borrow() + dice.u64(..12 * CLIENTS as u64);
-            let _ = bounded("the churn", answers.wait_for(|answers| *answers >= enough)).await;
+            let _ = timeout(stretch(Duration::from_secs(10)), answers.wait_for(|answers| *answers >= enough)).await;
             sleep(Duration::from_millis(dice.u64(..20))).await;
             is_up.set(false);
             kills.set(kills.get() + 1);
@@ -38,13 +38,13 @@ pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, count: u64) 
             }
             daemon.start().await?;
             is_up.set(true);
-            progress(kills.get(), count, "kills");
+            goal.progress(kills.get(), "kills");
         }
         anyhow::Ok(())
     };
     let churner = async |index| {
         let mut dice = dice(seed, index);
-        while kills.get() < count {
+        while goal.is_open(kills.get()) {
             let before = (kills.get(), is_up.get());
             let pod = churn.admit(&mut dice)?;
             if let Err(error) = churn.live(&pod, &mut dice).await
@@ -62,6 +62,6 @@ pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, count: u64) 
     for resident in &residents {
         faults.note(churn.see_off(resident).await);
     }
-    let (early, lives, failures) = (early.get(), churn.lives.get(), &churn.failures);
+    let (count, early, lives, failures) = (kills.get(), early.get(), churn.lives.get(), &churn.failures);
     Ok(format!("{count} SIGKILLs in churn and {early} in start-up, over {lives} pods; calls cut: {failures}"))
 }

@@ -9,7 +9,7 @@ mod steady;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -26,11 +26,17 @@ pub enum Storm {
     Cuts {
         #[arg(default_value_t = 10_000)]
         count: u64,
+        /// End after this many seconds, even if short of the count
+        #[arg(long)]
+        limit: Option<u64>,
     },
     /// SIGKILL the daemon at random instants of churn with containers
     Kills {
         #[arg(default_value_t = 500)]
         count: u64,
+        /// End after this many seconds, even if short of the count
+        #[arg(long)]
+        limit: Option<u64>,
     },
     /// Watch running pods ten times a second while 16 clients create and delete others
     Steady {
@@ -59,8 +65,8 @@ impl Storm {
         let mut stage = Stage::set(node, runtime, &if is_counted { bridge.gated() } else { bridge }).await?;
         let faults = Faults::default();
         let summary = match *self {
-            Self::Cuts { count } => cuts::run(&stage, &faults, seed, count).await?,
-            Self::Kills { count } => kills::run(&mut stage, &faults, seed, count).await?,
+            Self::Cuts { count, limit } => cuts::run(&stage, &faults, seed, Goal::new(count, limit)).await?,
+            Self::Kills { count, limit } => kills::run(&mut stage, &faults, seed, Goal::new(count, limit)).await?,
             Self::Steady { seconds, pods } => {
                 steady::run(&stage, &faults, seed, Duration::from_secs(seconds), pods.into()).await?
             }
@@ -116,9 +122,26 @@ fn dice(seed: u64, client: usize) -> fastrand::Rng {
     fastrand::Rng::with_seed(seed ^ ((client as u64) << 32))
 }
 
-/// Says so at each twentieth of the way.
-fn progress(done: u64, count: u64, what: &str) {
-    if count >= 500 && done.is_multiple_of(count / 20) {
-        eprintln!("{done} of {count} {what}");
+/// When a storm ends.
+#[derive(Clone, Copy)]
+struct Goal {
+    count: u64,
+    end: Option<Instant>,
+}
+
+impl Goal {
+    fn new(count: u64, limit: Option<u64>) -> Self {
+        Self { count, end: limit.map(|seconds| Instant::now() + Duration::from_secs(seconds)) }
+    }
+
+    fn is_open(self, done: u64) -> bool {
+        done < self.count && self.end.is_none_or(|end| Instant::now() < end)
+    }
+
+    /// Says so at each twentieth of a long way.
+    fn progress(self, done: u64, what: &str) {
+        if self.count >= 500 && done.is_multiple_of(self.count / 20) {
+            eprintln!("{done} of {} {what}", self.count);
+        }
     }
 }
