@@ -31,7 +31,8 @@ impl<'a> Stage<'a> {
         node.cni.install(network)?;
         let mut daemon = runtime.launcher(node).await?.start().await?;
         let image = daemon.pull_busybox(node).await?;
-        let client = Client { cri: daemon.with_deadline(crate::wait::stretch(Duration::from_secs(120))), image };
+        let cri = daemon.with_deadline(crate::wait::stretch(Duration::from_secs(120)));
+        let client = Client { cri, image, can_share_pids: runtime != Runtime::Crio };
         let pod = client.admit("first")?;
         client.launch(&pod).await?;
         client.evict(&pod).await?;
@@ -96,6 +97,8 @@ impl Aftermath {
 pub struct Client {
     pub cri: Cri,
     pub image: String,
+    /// CRI-O's pause container cannot start on a node that may not lower `oom_score_adj`, which is no fault in a race.
+    pub can_share_pids: bool,
 }
 
 impl Client {

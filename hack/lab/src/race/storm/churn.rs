@@ -16,9 +16,9 @@ use crate::race::stage::Client;
 use crate::request::container;
 
 /// Most pods are on the bridge. Some are on the host's network, and some share a PID namespace.
-pub fn vary(pod: PodSandboxConfig, dice: &mut Rng) -> PodSandboxConfig {
+pub fn vary(client: &Client, pod: PodSandboxConfig, dice: &mut Rng) -> PodSandboxConfig {
     let pod = if dice.u8(..8) == 0 { pod.host_network() } else { pod };
-    if dice.u8(..5) == 0 { pod.shared_pid() } else { pod }
+    if dice.u8(..5) == 0 && client.can_share_pids { pod.shared_pid() } else { pod }
 }
 
 pub struct Churn<'a> {
@@ -38,7 +38,7 @@ impl<'a> Churn<'a> {
 
     pub fn admit(&self, dice: &mut Rng) -> Result<PodSandboxConfig> {
         self.lives.set(self.lives.get() + 1);
-        Ok(vary(self.client.admit(&format!("churn-{}", self.lives.get()))?, dice))
+        Ok(vary(self.client, self.client.admit(&format!("churn-{}", self.lives.get()))?, dice))
     }
 
     /// One whole life, from `admit` to `evict`.

@@ -92,7 +92,7 @@ impl Cutter<'_> {
     fn admit(&self, dice: &mut Rng) -> Result<PodSandboxConfig> {
         self.creates.set(self.creates.get() + 1);
         let kind = if dice.u8(..20) == 0 { SLOW } else { "cut" };
-        Ok(vary(self.stage.client.admit(&format!("{kind}-{}", self.creates.get()))?, dice))
+        Ok(vary(&self.stage.client, self.stage.client.admit(&format!("{kind}-{}", self.creates.get()))?, dice))
     }
 
     async fn cut(&self, pod: &PodSandboxConfig, goal: Goal, dice: &mut Rng) -> Result<()> {
