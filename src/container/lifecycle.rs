@@ -45,7 +45,8 @@ impl Container {
             };
             this.halt.cancel();
             let released = this.release(&mut held).await;
-            this.conclude(Ending::StartFailed, &error.message).await;
+            let ending = if error.kind == Kind::Aborted { Ending::StoppedWhileStarting } else { Ending::StartFailed };
+            this.conclude(ending, &error.message).await;
             if released.is_err() {
                 tokio::spawn(this.clone().release_eventually().in_current_span());
             }

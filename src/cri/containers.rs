@@ -13,6 +13,7 @@ use crate::container::{Container, Ending, Exit, Progress};
 
 /// containerd's codes, which kubelet and its users know.
 const START_ERROR: i32 = 128;
+const KILLED: i32 = 137;
 const UNKNOWN_EXIT: i32 = 255;
 
 impl Service {
@@ -117,6 +118,8 @@ fn code_and_reason(ending: Ending) -> (i32, &'static str) {
         Ending::Waited { code, oom_killed: true } => (code, "OOMKilled"),
         Ending::Waited { code, .. } => (code, "Error"),
         Ending::StartFailed => (START_ERROR, "StartError"),
+        // kubelet's own words for a container that was killed unseen.
+        Ending::StoppedWhileStarting => (KILLED, "ContainerStatusUnknown"),
         Ending::Unknown => (UNKNOWN_EXIT, "Unknown"),
     }
 }

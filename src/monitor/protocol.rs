@@ -121,6 +121,8 @@ pub enum Ending {
         oom_killed: bool,
     },
     StartFailed,
+    /// A stop killed a slow start, monitor and all. The program may or may not have run.
+    StoppedWhileStarting,
     /// Nobody was there to wait.
     Unknown,
 }

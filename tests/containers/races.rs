@@ -97,7 +97,8 @@ async fn a_failing_container_that_is_stopped_as_it_starts_never_reports_success(
         let _ = start.await;
         let status = rig.container_status(&id).await?;
         if status.state() == ContainerExited {
-            assert!(matches!((status.exit_code, &*status.reason), (1 | 137, "Error")), "{status:?}");
+            let ending = (status.exit_code, &*status.reason);
+            assert!(matches!(ending, (1 | 137, "Error") | (137, "ContainerStatusUnknown")), "{status:?}");
             assert!([1, status.created_at, status.started_at, status.finished_at].is_sorted(), "{status:?}");
             rig.stop(&pod.id).await?;
             assert_eq!(rig.container_status(&id).await?, status);
@@ -157,7 +158,10 @@ async fn a_pod_stops_while_the_oci_runtime_hangs_in_create_or_start(rig: &mut Ri
         assert!(strays(rig).is_empty(), "at {point}: {:?}", strays(rig));
         start.await.refused(Code::Aborted, &[])?;
         let status = rig.container_status(&id).await?;
-        assert!(status.state() == ContainerExited && status.exit_code != 0, "{status:?}");
+        assert_eq!(
+            (status.state(), status.exit_code, &*status.reason),
+            (ContainerExited, 137, "ContainerStatusUnknown")
+        );
         rig.remove(&pod.id).await?;
         assert_eq!(rig.list_containers().await?, []);
     }
