@@ -65,6 +65,14 @@ impl<E: std::error::Error> From<E> for Error {
     }
 }
 
+/// Turns `NotFound` into `None`: what is not there has nothing left to stop or remove.
+pub fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind == Kind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 pub trait Context<T> {
     fn context(self, doing: impl Display) -> Result<T>;
     fn with_context<D: Display>(self, doing: impl FnOnce() -> D) -> Result<T>;

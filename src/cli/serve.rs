@@ -43,6 +43,7 @@ pub fn serve(settings: Settings) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 
+    host::sys::share_one_heap();
     // The work is in system calls and child processes, which run on blocking threads. More workers would only idle.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)

@@ -34,7 +34,7 @@ pub struct Plan {
 impl Plan {
     pub fn security(&self) -> &LinuxContainerSecurityContext {
         static NONE: std::sync::LazyLock<LinuxContainerSecurityContext> = std::sync::LazyLock::new(Default::default);
-        self.config.linux.as_ref().and_then(|linux| linux.security_context.as_ref()).unwrap_or(&NONE)
+        self.config.security().unwrap_or(&NONE)
     }
 
     pub fn namespace_options(&self) -> Option<&NamespaceOption> {

@@ -128,7 +128,7 @@ impl Containers {
             labels: config.labels.clone(),
             annotations: config.annotations.clone(),
             mounts: config.mounts.clone(),
-            resources: config.linux.as_ref().and_then(|linux| linux.resources.clone()).map(Box::new),
+            resources: config.resources().cloned().map(Box::new),
             log_path: log_path(&pod.config.log_directory, &config.log_path)?,
             stdio: Stdio { tty: config.tty, stdin: config.stdin, stdin_once: config.stdin_once },
             stop_signal: signal::choose(config.stop_signal(), &image.config.stop_signal)?,

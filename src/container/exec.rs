@@ -21,6 +21,7 @@ use super::bundle::load_process;
 use super::session::{Input, Output, Peer, Session};
 use crate::base::api::ExecSyncResponse;
 use crate::base::error::{Context, Result};
+use crate::base::failpoint;
 use crate::base::id::random;
 use crate::host::{blocking, fs, resize_terminal, sys};
 use crate::monitor::client::Monitor;
@@ -145,8 +146,7 @@ impl Container {
     }
 
     async fn launch_exec(self: &Arc<Self>, exec: &Exec, mark: u64, dir: PathBuf) -> Result<(Monitor, Ends)> {
-        // The teardown takes the turn too, so it never misses a monitor that is being launched.
-        let _turn = self.turn.lock().await;
+        let _launching = self.launches.read().await;
         ensure!(!self.halt.is_cancelled(), Precondition, "container {} is not running", self.id.short());
         let (command, tty, folder) = (exec.command.clone(), exec.tty, dir.clone());
         let prepare = self.effect("exec.prepare", move |this| {
@@ -187,7 +187,8 @@ impl Container {
             oom_score_adj,
         });
         let stdio = [their_stdin.as_fd(), their_stdout.as_fd(), their_stderr.as_fd()];
-        Ok((Monitor::launch(&node.monitor, &self.id, &tracker, order, &stdio).await?, pipes))
+        let launch = Monitor::launch(&node.monitor, &self.id, &tracker, order, &stdio);
+        Ok((failpoint::around("exec.launch", &self.id, launch).await?, pipes))
     }
 }
 

@@ -196,6 +196,8 @@ impl Container {
     /// The one teardown: it looks at the host, can be repeated, and also undoes a half-made create or start.
     async fn release(self: &Arc<Self>, held: &mut Held) -> Result<()> {
         if !held.released {
+            // No exec is launched after the halt, so from here on the tracker has every monitor.
+            drop(self.launches.write().await);
             // The tracker goes first, so that no OCI runtime call can make more behind our back.
             failpoint::around("container.release-monitor", &self.id, self.tracker().kill()).await?;
             failpoint::around("container.release-runtime", &self.id, self.delete_in_runtime()).await?;

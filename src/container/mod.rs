@@ -101,6 +101,8 @@ pub struct Container {
     halt: CancellationToken,
     /// Held by whoever changes the host. Reads never take it.
     turn: Arc<tokio::sync::Mutex<Held>>,
+    /// Shared by the execs that are being launched, which need not wait for the turn. The teardown waits for them.
+    launches: tokio::sync::RwLock<()>,
     callers: Mutex<create::Callers>,
     stop_signal_sent: AtomicBool,
     meters: stats::Meters,
@@ -142,6 +144,7 @@ impl Container {
             status: watch::Sender::new(status),
             halt: CancellationToken::new(),
             turn: Arc::new(Held { layers, released: false }.into()),
+            launches: Default::default(),
             callers: Mutex::default(),
             stop_signal_sent: AtomicBool::new(false),
             meters: stats::Meters::default(),

@@ -11,6 +11,7 @@ use super::spec::resources;
 use super::{Container, Progress};
 use crate::base::api::LinuxContainerResources;
 use crate::base::error::{Context, Result};
+use crate::base::failpoint;
 use crate::base::task::detach;
 use crate::ensure;
 use crate::host::call::Call;
@@ -60,7 +61,8 @@ impl Container {
         // A tracker of its own, since giving up on the call must not kill the monitor.
         let tracker = self.node().cgroups.tracker(&format!("{}/update", self.id));
         let call = self.runtime_call(&["update", "--resources", "-"], &tracker);
-        let output = Call { input: serde_json::to_vec(&limits)?, cancel: Some(&self.halt), ..call }.run().await;
+        let call = Call { input: serde_json::to_vec(&limits)?, cancel: Some(&self.halt), ..call };
+        let output = failpoint::around("container.update", &self.id, async { Ok(call.run().await?) }).await;
         tracker.kill().await?;
         output.context("updating the limits")?.success().context("updating the limits")?;
         if resources.cpu_quota < 0 {

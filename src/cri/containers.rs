@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{Service, has_labels};
 use crate::base::api::{self, *};
-use crate::base::error::{Kind, Result};
+use crate::base::error::Result;
 use crate::container::{Container, Ending, Exit, Progress};
 
 /// containerd's codes, which kubelet and its users know.
@@ -54,14 +54,6 @@ impl Service {
         let selected = self.select_containers(&filter.id, &filter.pod_sandbox_id, &filter.label_selector);
         let running: Vec<_> = selected.filter(|container| container.pid().is_some()).collect();
         stream::iter(running).map(|container| async move { container.stats().await }).buffered(4).try_collect().await
-    }
-
-    /// `None` for an unknown id, which has nothing left to stop or remove.
-    pub(super) fn container_if_known(&self, id: &str) -> Result<Option<Arc<Container>>> {
-        match self.pods.container(id) {
-            Err(error) if error.kind == Kind::NotFound => Ok(None),
-            found => found.map(Some),
-        }
     }
 }
 

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::base::api::runtime_service_server::RuntimeService;
 use crate::base::api::*;
+use crate::base::error::if_found;
 use crate::host::cgroup::Driver;
 use crate::host::{USER_NAMESPACES_SINCE, kernel_version, now};
 use crate::pod::Resources;
@@ -145,14 +146,14 @@ impl RuntimeService for Service {
     }
 
     async fn stop_container(&self, request: Request<StopContainerRequest>) -> Reply<StopContainerResponse> {
-        if let Some(container) = self.container_if_known(&request.get_ref().container_id)? {
+        if let Some(container) = if_found(self.pods.container(&request.get_ref().container_id))? {
             container.stop(seconds(request.get_ref().timeout)).await?;
         }
         reply(StopContainerResponse {})
     }
 
     async fn remove_container(&self, request: Request<RemoveContainerRequest>) -> Reply<RemoveContainerResponse> {
-        if let Some(container) = self.container_if_known(&request.get_ref().container_id)? {
+        if let Some(container) = if_found(self.pods.container(&request.get_ref().container_id))? {
             container.remove().await?;
         }
         reply(RemoveContainerResponse {})

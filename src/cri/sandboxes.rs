@@ -9,8 +9,8 @@ use serde_json::json;
 use super::{Service, has_labels};
 use crate::base::api::*;
 use crate::base::error::Result;
+use crate::pod::Sandbox;
 use crate::pod::machine::Phase;
-use crate::pod::{Sandbox, namespace_options};
 
 impl Service {
     fn select_sandboxes(&self, id: &str, labels: &BTreeMap<String, String>) -> impl Iterator<Item = Arc<Sandbox>> {
@@ -67,7 +67,7 @@ pub fn status(sandbox: &Sandbox) -> PodSandboxStatus {
         created_at: sandbox.record.created_at,
         network: Some(PodSandboxNetworkStatus { ip, additional_ips: addresses.map(|ip| PodIp { ip }).collect() }),
         linux: Some(LinuxPodSandboxStatus {
-            namespaces: Some(Namespace { options: namespace_options(config).cloned() }),
+            namespaces: Some(Namespace { options: config.namespace_options().cloned() }),
         }),
         labels: config.labels.clone(),
         annotations: config.annotations.clone(),

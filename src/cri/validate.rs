@@ -67,7 +67,7 @@ pub fn container(config: Option<ContainerConfig>) -> Result<ContainerConfig> {
     for mount in &config.mounts {
         known::<MountPropagation>(mount.propagation).context("mounts.propagation")?;
     }
-    if let Some(security) = config.linux.as_ref().and_then(|linux| linux.security_context.as_ref()) {
+    if let Some(security) = config.security() {
         known::<SupplementalGroupsPolicy>(security.supplemental_groups_policy).context("supplemental_groups_policy")?;
         security
             .namespace_options

@@ -65,35 +65,85 @@ pub fn launch(launch: &Launch) -> io::Result<(i32, OwnedFd)> {
         cgroup: launch.cgroup.map_or(0, |cgroup| cgroup.as_raw_fd() as u64),
         ..CloneArgs::default()
     };
-    // SAFETY: `args` and `pidfd` outlive the call. Without CLONE_VM the child has its own copy of this stack.
-    let pid = Errno::result(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) })?;
-    if pid == 0 {
-        // SAFETY: other threads' locks are frozen in this copy, so it only makes async-signal-safe calls, on
-        // descriptors and null-terminated arrays prepared above, and never returns.
-        unsafe {
-            let no_signals = SigSet::empty();
-            let prepared =
-                launch.v1_tasks.iter().all(|tasks| libc::write(tasks.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1)
-                    && (0..).zip(launch.stdio).all(|(target, fd)| libc::dup2(fd.as_raw_fd(), target) == target)
-                    && libc::setsid() >= 0
-                    && libc::signal(libc::SIGPIPE, libc::SIG_DFL) != libc::SIG_ERR
-                    && libc::sigprocmask(libc::SIG_SETMASK, no_signals.as_ref(), ptr::null_mut()) == 0;
-            if prepared {
-                libc::execve(launch.program.as_ptr(), argv.as_ptr(), envp.as_ptr());
-            }
-            let errno = Errno::last_raw().to_ne_bytes();
-            libc::write(report_failure.as_raw_fd(), errno.as_ptr().cast(), errno.len());
-            libc::_exit(127);
-        }
-    }
+    let child = Child { launch, argv: &argv, envp: &envp, report_failure: report_failure.as_raw_fd() };
+    // SAFETY: `args` asks for CLONE_VFORK and names no stack, and `pidfd` outlives the call.
+    let pid = unsafe { clone3(args, &child) }?;
     // SAFETY: CLONE_PIDFD made this descriptor for us, and nothing else knows its number.
     let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
     let mut errno = [0; 4];
     if failure.read_exact(&mut errno).is_ok() {
-        nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(pid as i32), None)?;
+        nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(pid), None)?;
         return Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno)));
     }
-    Ok((pid as i32, pidfd))
+    Ok((pid, pidfd))
+}
+
+/// All that a child needs, made beforehand because it must not allocate.
+struct Child<'a> {
+    launch: &'a Launch<'a>,
+    argv: &'a [*const libc::c_char],
+    envp: &'a [*const libc::c_char],
+    report_failure: RawFd,
+}
+
+extern "C" fn become_program(&Child { launch, argv, envp, report_failure }: &Child) -> ! {
+    // SAFETY: these calls are async-signal-safe, on open descriptors and null-terminated arrays. In memory that may be
+    // the daemon's they write only to unused stack and to the errno of the thread that CLONE_VFORK holds.
+    unsafe {
+        let no_signals = SigSet::empty();
+        let prepared = launch.v1_tasks.iter().all(|tasks| libc::write(tasks.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1)
+            && (0..).zip(launch.stdio).all(|(target, fd)| libc::dup2(fd.as_raw_fd(), target) == target)
+            && libc::setsid() >= 0
+            && libc::signal(libc::SIGPIPE, libc::SIG_DFL) != libc::SIG_ERR
+            && libc::sigprocmask(libc::SIG_SETMASK, no_signals.as_ref(), ptr::null_mut()) == 0;
+        if prepared {
+            libc::execve(launch.program.as_ptr(), argv.as_ptr(), envp.as_ptr());
+        }
+        let errno = Errno::last_raw().to_ne_bytes();
+        libc::write(report_failure, errno.as_ptr().cast(), errno.len());
+        libc::_exit(127)
+    }
+}
+
+/// The child borrows our memory and this stack until its exec, so the daemon's page tables are not copied and its pages
+/// not faulted in anew. That takes assembly: libc has no `clone3`, and such a child must not return through our frames.
+///
+/// # Safety
+/// `args` must have CLONE_VFORK and no stack, and its pointers must be valid.
+#[cfg(target_arch = "x86_64")]
+unsafe fn clone3(args: CloneArgs, child: &Child) -> io::Result<i32> {
+    let args = CloneArgs { flags: args.flags | libc::CLONE_VM as u64, ..args };
+    let result: i64;
+    // SAFETY: this thread sleeps while the child runs. An asm block may make a call, so the stack is aligned and free
+    // below its pointer, and the child never comes back. The system call changes only rax, rcx and r11.
+    unsafe {
+        std::arch::asm!(
+            "syscall",
+            "test rax, rax",
+            "jnz 2f",
+            "mov rdi, {child}",
+            "call {become_program}",
+            "2:",
+            child = in(reg) child,
+            become_program = sym become_program,
+            inout("rax") libc::SYS_clone3 => result,
+            in("rdi") &raw const args,
+            in("rsi") size_of::<CloneArgs>(),
+            out("rcx") _,
+            out("r11") _,
+        );
+    }
+    if result < 0 { Err(io::Error::from_raw_os_error(-result as i32)) } else { Ok(result as i32) }
+}
+
+/// As above, but slower: the child gets a copy of our memory.
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn clone3(args: CloneArgs, child: &Child) -> io::Result<i32> {
+    // SAFETY: `args` outlives the call. Without CLONE_VM the child has its own copy of this stack.
+    match Errno::result(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) })? {
+        0 => become_program(child),
+        pid => Ok(pid as i32),
+    }
 }
 
 /// Forks a process that has never had a second thread; `is_single_threaded` is its proof.
@@ -182,4 +232,14 @@ pub async fn readable(fd: BorrowedFd<'_>) -> io::Result<()> {
 pub fn start_writeback(file: &std::fs::File) {
     // SAFETY: the call takes no pointer, and the descriptor is open while `file` is borrowed.
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+/// glibc gives each thread a heap of its own, up to eight a core, and each heap keeps its own high-water mark. Our
+/// threads come and go and spend their time in the kernel, so one heap is smaller and no slower.
+pub fn share_one_heap() {
+    // SAFETY: the call takes no pointer.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
 }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use ring::rand::{SystemRandom, generate};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::server::{Event, Lookup, Metadata, Server};
 use super::{PodRef, Watch};
 use crate::base::error::{Context, Result};
+use crate::base::id::random;
 use crate::{bail, ensure, error};
 
 /// How long one watch is trusted. A connection that has gone silent without a trace hides a deletion no longer.
@@ -140,6 +140,6 @@ async fn confirm_absence(server: &Server, missing: &PodRef) -> Result<()> {
 
 /// Keeps the nodes of a cluster from all returning to a restarted API server at once.
 fn jittered(pause: Duration) -> Duration {
-    let [random] = generate::<[u8; 1]>(&SystemRandom::new()).map_or([0], |bytes| bytes.expose());
-    pause / 2 + pause * u32::from(random) / 512
+    let [share] = random().unwrap_or_default();
+    pause / 2 + pause * u32::from(share) / 512
 }

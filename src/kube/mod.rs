@@ -10,7 +10,7 @@ mod trouble;
 use std::collections::{HashMap, VecDeque};
 use std::future::pending;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -19,8 +19,8 @@ use tokio_util::sync::CancellationToken;
 
 use self::server::Server;
 use self::trouble::Trouble;
-use crate::base::api;
 use crate::base::error::Result;
+use crate::base::{api, lock};
 
 /// A call that ends sooner costs the API server nothing.
 const SLOW: Duration = Duration::from_secs(1);
@@ -74,25 +74,21 @@ impl Watch {
     /// Resolves on proof that the pod is deleted, replaced or finished, and otherwise never. Race it against the call.
     pub async fn deleted(self: &Arc<Self>, pod: &api::PodSandboxConfig) {
         let Some(pod) = PodRef::of(pod) else { return pending().await };
-        if self.state().deleted.contains(&pod.uid) {
+        if lock(&self.state).deleted.contains(&pod.uid) {
             return;
         }
         tokio::time::sleep(SLOW).await;
         Interest::register(self, pod).deleted.cancelled().await;
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn waiting(&self) -> Vec<PodRef> {
-        let state = self.state();
+        let state = lock(&self.state);
         let undecided = state.waiting.values().filter(|waiting| !waiting.deleted.is_cancelled());
         undecided.map(|waiting| waiting.pod.clone()).collect()
     }
 
     fn proven_deleted(&self, uid: &str) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         if let Some(waiting) = state.waiting.get(uid) {
             waiting.deleted.cancel();
         }
@@ -139,7 +135,7 @@ struct Interest<'a> {
 impl<'a> Interest<'a> {
     fn register(watch: &'a Arc<Watch>, pod: PodRef) -> Self {
         let uid = pod.uid.clone();
-        let mut state = watch.state();
+        let mut state = lock(&watch.state);
         let known = state.deleted.contains(&uid);
         let first = || Waiting { pod, calls: 0, deleted: CancellationToken::new() };
         let waiting = state.waiting.entry(uid.clone()).or_insert_with(first);
@@ -157,7 +153,7 @@ impl<'a> Interest<'a> {
 
 impl Drop for Interest<'_> {
     fn drop(&mut self) {
-        let mut state = self.watch.state();
+        let mut state = lock(&self.watch.state);
         if let Some(waiting) = state.waiting.get_mut(&self.uid) {
             waiting.calls -= 1;
         }

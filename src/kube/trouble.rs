@@ -1,9 +1,10 @@
 //! Says each fault of the watch once, however often it is retried and however many calls it outlasts.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use crate::base::error::Error;
+use crate::base::lock;
 use crate::base::text::printable;
 
 /// A server that words each refusal differently must fill neither the log nor memory.
@@ -23,7 +24,7 @@ impl Trouble {
     }
 
     pub fn mended(&self) {
-        if !std::mem::take(&mut *self.reported()).is_empty() {
+        if !std::mem::take(&mut *lock(&self.reported)).is_empty() {
             tracing::info!("the deletion watch works again");
         }
     }
@@ -31,12 +32,8 @@ impl Trouble {
     fn is_news(&self, problem: &Error) -> bool {
         // Times, ports and resource versions change between tries of one fault.
         let cause = problem.message.replace(|c: char| c.is_ascii_digit(), "");
-        let mut reported = self.reported();
+        let mut reported = lock(&self.reported);
         reported.len() < MOST_CAUSES && reported.insert(cause)
-    }
-
-    fn reported(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.reported.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

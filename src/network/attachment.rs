@@ -48,7 +48,7 @@ fn capabilities(pod: &PodSandboxConfig) -> Result<Plugin> {
         .dns_config
         .as_ref()
         .map(|dns| json!({"servers": dns.servers, "searches": dns.searches, "options": dns.options}));
-    let cgroup = pod.linux.as_ref().map(|linux| &linux.cgroup_parent).filter(|parent| !parent.is_empty());
+    let cgroup = Some(pod.cgroup_parent()).filter(|parent| !parent.is_empty());
     let offered = [
         ("portMappings", (!ports.is_empty()).then(|| ports.into())),
         ("bandwidth", bandwidth(pod)?),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Sandbox;
-use crate::base::api::{IdMapping, NamespaceMode, NamespaceOption, PodSandboxConfig, UserNamespace};
+use crate::base::api::{IdMapping, NamespaceMode, PodSandboxConfig, UserNamespace};
 use crate::base::error::{Context, Result};
 use crate::base::lock;
 use crate::host::fs::{self, Owner};
@@ -29,13 +29,9 @@ pub struct Isolation {
     id_maps: Option<[IdMapping; 2]>,
 }
 
-pub fn namespace_options(config: &PodSandboxConfig) -> Option<&NamespaceOption> {
-    config.linux.as_ref()?.security_context.as_ref()?.namespace_options.as_ref()
-}
-
 impl Isolation {
     pub fn of(config: &PodSandboxConfig) -> Result<Self> {
-        let options = namespace_options(config).cloned().unwrap_or_default();
+        let options = config.namespace_options().cloned().unwrap_or_default();
         let mode = |name: &str, value: i32| match NamespaceMode::try_from(value) {
             Ok(NamespaceMode::Target) | Err(_) => bail!(Invalid, "{FIELD}.{name}: {value} is not a mode for a sandbox"),
             Ok(mode) => Ok(mode),

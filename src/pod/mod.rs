@@ -27,7 +27,6 @@ use tokio_util::sync::CancellationToken;
 use self::admission::{Sibling, Verdict, admit};
 pub use self::explain::PHASES;
 use self::isolation::Isolation;
-pub use self::isolation::namespace_options;
 use self::machine::{Answer, Cause, Event, Machine, Phase, Want};
 use self::owner::Asking;
 use self::record::Record;
@@ -35,7 +34,7 @@ pub use self::record::Resources;
 pub use self::recover::read_record;
 pub use self::sandbox::{Sandbox, View};
 use crate::base::api::{ContainerConfig, PodSandboxConfig, PodSandboxMetadata};
-use crate::base::error::{Context, Kind, Result};
+use crate::base::error::{Context, Result, if_found};
 use crate::base::id::{self, Id, Index};
 use crate::base::{lock, subject};
 use crate::container::{Container, Containers, Node};
@@ -82,11 +81,7 @@ impl Pods {
     /// Creates the sandbox, or joins the same create. `deleted` resolves if the pod is deleted in the API server.
     pub async fn run(self: &Arc<Self>, config: Arc<PodSandboxConfig>, deleted: impl Future<Output = ()>) -> Result<Id> {
         let isolation = Isolation::of(&config)?;
-        self.node
-            .cgroups
-            .driver
-            .parent_path(config.linux.as_ref().map_or("", |linux| &linux.cgroup_parent))
-            .context("linux.cgroup_parent")?;
+        self.node.cgroups.driver.parent_path(config.cgroup_parent()).context("linux.cgroup_parent")?;
         let (mut deleted, mut is_deleted) = (std::pin::pin!(deleted), false);
         loop {
             let network = if isolation.has_own(Namespace::Net) { Some(self.cni.load().await) } else { None };
@@ -166,10 +161,8 @@ impl Pods {
     }
 
     async fn ask_if_known(&self, prefix: &str, want: Want) -> Result<()> {
-        match self.sandbox(prefix) {
-            Err(error) if error.kind == Kind::NotFound => Ok(()),
-            found => found?.ask(want).answer().await.map(drop),
-        }
+        let Some(sandbox) = if_found(self.sandbox(prefix))? else { return Ok(()) };
+        sandbox.ask(want).answer().await.map(drop)
     }
 
     pub async fn create_container(&self, sandbox: &str, config: ContainerConfig) -> Result<Id> {

@@ -49,7 +49,7 @@ impl Sandbox {
         let linux = self.blocking(move |this| {
             let cgroups = &this.node().cgroups;
             // A pod that names no parent shares the default one with others.
-            let own_cgroup = lock(&this.parent).clone().filter(|_| !this.cgroup_parent().is_empty());
+            let own_cgroup = lock(&this.parent).clone().filter(|_| !this.record.config.cgroup_parent().is_empty());
             let Usage { cpu, memory, io, .. } =
                 own_cgroup.map(|parent| cgroups.usage(&parent.path)).unwrap_or_default();
             let counts = running

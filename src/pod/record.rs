@@ -66,7 +66,7 @@ impl Sandbox {
 
     pub(super) fn write_record(&self) -> Result<()> {
         let cgroups = &self.node().cgroups;
-        let parent: Parent = cgroups.claim(&self.id, cgroups.driver.parent_path(self.cgroup_parent())?);
+        let parent: Parent = cgroups.claim(&self.id, cgroups.driver.parent_path(self.record.config.cgroup_parent())?);
         *lock(&self.parent) = Some(parent.clone());
         self.file().create(&Progress::NEW, &Intent { sandbox: &self.record, parent })
     }

@@ -192,10 +192,6 @@ impl Sandbox {
         containers.iter().zip(results).try_for_each(named)
     }
 
-    pub(super) fn cgroup_parent(&self) -> &str {
-        self.record.config.linux.as_ref().map_or("", |linux| &linux.cgroup_parent)
-    }
-
     pub(super) fn make_parent_cgroup(&self) -> Result<()> {
         let Some(mut parent) = lock(&self.parent).clone() else { return Ok(()) };
         self.node().cgroups.make_parent(&mut parent)?;

@@ -12,7 +12,6 @@ use belay_lab::process::{Process, send};
 use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
-use crate::resources::resize;
 use crate::rig::{Rig, idle, rounds, script};
 
 with_each_runtime!(
@@ -213,7 +212,7 @@ async fn a_stuck_container_blocks_no_list_status_or_other_pod(rig: &mut Rig<'_>)
     for point in ["update:before", "delete:before"] {
         let (id, mut gate) = (stuck.launch(&idle(point)).await?, rig.node.oci.hold_first(1, point));
         let call = async {
-            resize(rig, &id, LinuxContainerResources { cpu_shares: 9, ..Default::default() }).await?;
+            rig.resize(&id, LinuxContainerResources { cpu_shares: 9, ..Default::default() }).await?;
             rig.remove_container(&id).await.context("removing")
         };
         let meanwhile = async {

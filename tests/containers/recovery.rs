@@ -123,7 +123,7 @@ async fn life_cycle(cri: Cri, name: String) -> Result<()> {
     let pod_id = cri.run(&pod).await?;
     let id = cri.launch(&pod_id, &pod, &idle("app")).await?;
     cri.exec_sync(&id, &["true"], 0).await?;
-    crate::resources::resize(&cri, &id, api::LinuxContainerResources { cpu_shares: 9, ..Default::default() }).await?;
+    cri.resize(&id, api::LinuxContainerResources { cpu_shares: 9, ..Default::default() }).await?;
     cri.stop_container(&id, 0).await?;
     cri.remove_container(&id).await?;
     Ok(cri.remove(&pod_id).await?)

@@ -1,6 +1,6 @@
 //! Limits, changes to them, and the OOM killer.
 
-use belay_lab::api::{HugepageLimit, LinuxContainerResources, UpdateContainerResourcesRequest};
+use belay_lab::api::{HugepageLimit, LinuxContainerResources};
 use belay_lab::cgroup;
 use belay_lab::prelude::*;
 
@@ -13,6 +13,7 @@ with_each_runtime!(
     only_a_container_that_the_oom_killer_ended_is_oom_killed,
     huge_page_and_unified_limits_are_applied_or_refused,
 );
+with_each_runtime!(gated: a_resize_that_hangs_holds_up_no_exec_and_no_stop);
 
 const MIB: i64 = 1 << 20;
 
@@ -43,11 +44,6 @@ fn memory(mib: i64) -> LinuxContainerResources {
     }
 }
 
-pub async fn resize(cri: &Cri, id: &str, to: LinuxContainerResources) -> Result<(), tonic::Status> {
-    let request = UpdateContainerResourcesRequest { container_id: id.into(), linux: Some(to), ..Default::default() };
-    cri.runtime().update_container_resources(request).await.map(drop)
-}
-
 async fn reported(cri: &Cri, id: &str) -> Result<LinuxContainerResources> {
     cri.container_status(id).await?.resources.and_then(|resources| resources.linux).context("resources")
 }
@@ -63,7 +59,7 @@ async fn limits_are_set_and_a_partial_resize_keeps_the_rest(rig: &mut Rig<'_>) -
         ..memory(64)
     };
     let id = pod.create(&idle("app").with(|config| *config.resources() = asked.clone())).await?;
-    resize(rig, &id, LinuxContainerResources { cpu_quota: 60_000, ..Default::default() }).await?;
+    rig.resize(&id, LinuxContainerResources { cpu_quota: 60_000, ..Default::default() }).await?;
     rig.start_container(&id).await?;
     assert_eq!((limits(&id).0, limits(&id).1), (Some(64 * MIB), Some(60_000)));
     assert!(matches!(number(&id, &["cpu.shares", "cpu.weight"]), Some(262_144 | 10_000)));
@@ -72,9 +68,9 @@ async fn limits_are_set_and_a_partial_resize_keeps_the_rest(rig: &mut Rig<'_>) -
     assert_eq!(rig.shell_in(&id, "cat /proc/1/oom_score_adj /proc/self/oom_score_adj").await?, "900\n900");
 
     let cpu = sh("grep Cpus_allowed_list /proc/self/status | grep -oE '[0-9]+$'").await?;
-    resize(rig, &id, LinuxContainerResources { cpuset_cpus: cpu.clone(), ..Default::default() }).await?;
+    rig.resize(&id, LinuxContainerResources { cpuset_cpus: cpu.clone(), ..Default::default() }).await?;
     for mib in [256, 48] {
-        resize(rig, &id, memory(mib)).await?;
+        rig.resize(&id, memory(mib)).await?;
         assert_eq!(limits(&id), (Some(mib * MIB), Some(60_000), Some(cpu.clone())));
     }
     rig.belay.crash().await?;
@@ -95,7 +91,7 @@ async fn a_cpu_quota_of_minus_one_is_no_limit(rig: &mut Rig<'_>) -> Result<()> {
     let quota = |cpu_quota| LinuxContainerResources { cpu_quota, cpu_period: 100_000, ..Default::default() };
     let id = rig.pod().await?.launch(&idle("app").with(|config| *config.resources() = quota(-1))).await?;
     for (change, expected) in [(quota(-1), -1), (quota(50_000), 50_000), (quota(-1), -1), (memory(64), -1)] {
-        resize(rig, &id, change).await?;
+        rig.resize(&id, change).await?;
         // v2 says "max".
         assert_eq!(limits(&id).1.unwrap_or(-1), expected);
     }
@@ -108,10 +104,21 @@ async fn a_resize_that_fails_changes_nothing(rig: &mut Rig<'_>) -> Result<()> {
         let id = pod.launch(&config).await?;
         let before = (limits(&id), reported(rig, &id).await.ok());
         let impossible = LinuxContainerResources { cpuset_cpus: "9999".into(), cpu_quota: 50_000, ..memory(128) };
-        resize(rig, &id, impossible).await.failed(&["updating the limits"])?;
+        rig.resize(&id, impossible).await.failed(&["updating the limits"])?;
         assert_eq!((limits(&id), reported(rig, &id).await.ok()), before);
     }
-    resize(rig, "f00d", memory(64)).await.refused(Code::NotFound, &["f00d"]).map(drop)
+    rig.resize("f00d", memory(64)).await.refused(Code::NotFound, &["f00d"]).map(drop)
+}
+
+async fn a_resize_that_hangs_holds_up_no_exec_and_no_stop(rig: &mut Rig<'_>) -> Result<()> {
+    let id = rig.pod().await?.launch(&idle("app")).await?;
+    let mut update = rig.node.oci.hold("update:before");
+    let resize = rig.resize(&id, memory(64));
+    update.reached().await?;
+    assert_eq!(rig.shell_in(&id, "echo alive").await?, "alive");
+    assert!(!resize.is_finished());
+    rig.stop_container(&id, 0).await?;
+    resize.await.refused(Code::Aborted, &["updating the limits"]).map(drop)
 }
 
 async fn only_a_container_that_the_oom_killer_ended_is_oom_killed(rig: &mut Rig<'_>) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The pieces of work whose steps the sweep cuts.
 
-use belay_lab::api::{ContainerState, PodSandboxConfig};
+use belay_lab::api::{ContainerState, LinuxContainerResources, PodSandboxConfig};
 use belay_lab::prelude::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -11,6 +11,10 @@ pub enum Scenario {
     Launch,
     /// PullImage.
     Pull,
+    /// ExecSync.
+    Exec,
+    /// UpdateContainerResources, before a container's start and after.
+    Resize,
     /// StopContainer and RemoveContainer.
     Retire,
     /// RemovePodSandbox, with a container running.
@@ -31,10 +35,11 @@ pub struct Stage {
 }
 
 /// What a trial starts from. An id is empty if there is no such thing yet.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Start {
     pub sandbox: String,
     pub container: String,
+    pub unstarted: String,
 }
 
 impl Stage {
@@ -67,6 +72,10 @@ impl Stage {
             start.container = belay.launch(&start.sandbox, &self.pod, &container("app", &self.busybox)).await?;
         }
         match self.scenario {
+            Scenario::Resize => {
+                let later = container("later", &self.busybox);
+                start.unstarted = belay.create_container(&start.sandbox, &self.pod, &later).await?;
+            }
             Scenario::Recovery => {
                 let mut add = node.cni.hold("ADD:after");
                 let _run = belay.run(&pod("cut"));
@@ -85,6 +94,13 @@ impl Stage {
             Scenario::Create => drop(cri.run(&self.pod).await?),
             Scenario::Launch => drop(cri.launch(&start.sandbox, &self.pod, &container("app", &self.busybox)).await?),
             Scenario::Pull => drop(cri.pull(&self.app).await?),
+            Scenario::Exec => drop(cri.exec_sync(&start.container, &["true"], 0).await?),
+            Scenario::Resize => {
+                // Lifting the quota is a step of its own.
+                let unlimited = LinuxContainerResources { cpu_quota: -1, cpu_shares: 8, ..Default::default() };
+                cri.resize(&start.unstarted, unlimited.clone()).await?;
+                cri.resize(&start.container, unlimited).await?;
+            }
             Scenario::Retire => {
                 cri.stop_container(&start.container, 0).await?;
                 cri.remove_container(&start.container).await?;

@@ -45,6 +45,8 @@ sweeps! {
     create: Create, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     launch: Launch, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     pull: Pull, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    exec: Exec, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    resize: Resize, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     retire: Retire, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     teardown: Teardown, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     recovery: Recovery, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
@@ -95,8 +97,7 @@ async fn trial(node: &Node, stage: &Stage, belay: &mut Daemon, point: &Point, en
     if stage.restarts() {
         belay.spawn()?;
     }
-    let (cri, known) =
-        (belay.cri.clone(), Start { sandbox: start.sandbox.clone(), container: start.container.clone() });
+    let (cri, known) = (belay.cri.clone(), start.clone());
     let mut act = Box::pin(maybe_done(stage.act(node, &cri, &known)));
     let arrival = tokio::select! {
         arrival = gate.reached() => arrival?,
@@ -209,7 +210,7 @@ async fn settles(node: &Node, stage: &Stage, belay: &Daemon, start: &Start, endi
             .await
         }
         Scenario::Launch | Scenario::Pull | Scenario::Retire => is_whole(node, belay, start).await,
-        Scenario::Recovery => {
+        Scenario::Exec | Scenario::Resize | Scenario::Recovery => {
             ensure!(running_containers(belay, &start.sandbox).await? == [&*start.container], "the container is lost");
             is_whole(node, belay, start).await
         }

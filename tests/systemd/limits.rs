@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use belay_lab::api::{ContainerStatsRequest, LinuxContainerResources, UpdateContainerResourcesRequest};
+use belay_lab::api::{ContainerStatsRequest, LinuxContainerResources};
 use belay_lab::prelude::*;
 use belay_lab::request::owned;
 
@@ -62,9 +62,7 @@ async fn limits_hold(stage: Stage) -> Result<()> {
     assert_eq!(stage.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
     expect_limits(&stage.belay, &id, 64, 32, 50_000).await?;
 
-    let linux = Some(resources(128, 0, 20_000));
-    let resize = UpdateContainerResourcesRequest { container_id: id.clone(), linux, ..Default::default() };
-    stage.belay.runtime().update_container_resources(resize).await?;
+    stage.belay.resize(&id, resources(128, 0, 20_000)).await?;
     expect_limits(&stage.belay, &id, 128, 0, 20_000).await?;
 
     stage.belay.shell_in(&id, "until grep -q 'nr_throttled [1-9]' /sys/fs/cgroup/cpu.stat; do :; done").await?;

@@ -209,6 +209,12 @@ impl Cri {
         call!(self, runtime.list_containers, ListContainersRequest::default(), |reply| reply.containers)
     }
 
+    pub fn resize(&self, id: &str, to: LinuxContainerResources) -> Call<()> {
+        let request =
+            UpdateContainerResourcesRequest { container_id: id.into(), linux: Some(to), ..Default::default() };
+        call!(self, runtime.update_container_resources, request, drop)
+    }
+
     /// A timeout of zero waits for ever.
     pub fn exec_sync(&self, id: &str, command: &[&str], timeout_seconds: i64) -> Call<ExecSyncResponse> {
         let request = ExecSyncRequest { container_id: id.into(), cmd: owned(command), timeout: timeout_seconds };

@@ -37,7 +37,7 @@ pub fn build(node: &Node, plan: &Plan, bundle: &Path, cgroup: PathBuf) -> Result
     refuse_what_cannot_be_given(plan)?;
     let user = user::resolve(security, &plan.image.config.user, &rootfs)?;
     let capabilities = capabilities::choose(security)?;
-    let requested = plan.config.linux.as_ref().and_then(|linux| linux.resources.clone()).unwrap_or_default();
+    let requested = plan.config.resources().cloned().unwrap_or_default();
     let (devices, device_rules) = devices::choose(&plan.config.devices, security.privileged)?;
     let mut limits = resources::limits(&requested, &node.cgroups)?;
     limits.set_devices(Some(device_rules));
@@ -83,8 +83,7 @@ pub fn build(node: &Node, plan: &Plan, bundle: &Path, cgroup: PathBuf) -> Result
 }
 
 fn refuse_what_cannot_be_given(plan: &Plan) -> Result<()> {
-    let (security, pod) =
-        (plan.security(), plan.pod.config.linux.as_ref().and_then(|linux| linux.security_context.as_ref()));
+    let (security, pod) = (plan.security(), plan.pod.config.security());
     if let Some(device) = plan.config.cdi_devices.first() {
         bail!(Unsupported, "CDI_devices: belay does not support CDI yet, and {:?} was asked for", device.name);
     }
@@ -107,8 +106,12 @@ fn refuse_what_cannot_be_given(plan: &Plan) -> Result<()> {
 }
 
 fn pod_user_namespace(plan: &Plan) -> Option<&UserNamespace> {
-    let options = plan.pod.config.linux.as_ref()?.security_context.as_ref()?.namespace_options.as_ref()?;
-    options.userns_options.as_ref().filter(|namespace| namespace.mode() == NamespaceMode::Pod)
+    plan.pod
+        .config
+        .namespace_options()?
+        .userns_options
+        .as_ref()
+        .filter(|namespace| namespace.mode() == NamespaceMode::Pod)
 }
 
 fn id_mappings(ids: &[IdMapping]) -> Result<Vec<LinuxIdMapping>> {
@@ -140,9 +143,7 @@ fn namespaces(node: &Node, plan: &Plan, bundle: &Path) -> Vec<LinuxNamespace> {
         (node.cgroups.is_unified() && !plan.security().privileged).then(|| entry(LinuxNamespaceType::Cgroup, None)),
     );
 
-    let pod_options =
-        plan.pod.config.linux.as_ref().and_then(|linux| linux.security_context.as_ref()?.namespace_options.as_ref());
-    let pod_has_hosts = pod_options.is_some_and(|options| options.pid() == NamespaceMode::Node);
+    let pod_has_hosts = plan.pod.config.namespace_options().is_some_and(|options| options.pid() == NamespaceMode::Node);
     let pid = match plan.namespace_options().map_or(NamespaceMode::Pod, |options| options.pid()) {
         NamespaceMode::Node => None,
         NamespaceMode::Pod if pod_has_hosts => None,
