@@ -122,18 +122,19 @@ impl Recipe {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct File {
-            config: Option<Run>,
+            config: Option<BTreeMap<String, serde_json::Value>>,
             rootfs: RootFs,
         }
         #[derive(Deserialize)]
         struct RootFs {
             diff_ids: Option<Vec<Digest>>,
         }
-        #[derive(Default, Deserialize)]
-        #[serde(rename_all = "PascalCase")]
+        #[derive(Deserialize)]
         struct Run {
             user: Option<String>,
+            #[serde(rename = "workingdir")]
             working_dir: Option<String>,
+            #[serde(rename = "stopsignal")]
             stop_signal: Option<String>,
             env: Option<Vec<String>>,
             entrypoint: Option<Vec<String>>,
@@ -142,7 +143,9 @@ impl Recipe {
         }
         let (file, platform): (File, Platform) = (from_json(bytes)?, from_json(bytes)?);
         ensure!(matches!(&*platform.os, "linux" | ""), Invalid, "the image is for platform {platform}, not for Linux");
-        let run = file.config.unwrap_or_default();
+        // Go matches keys in any case, so images exist that say `user`. Missing that would run them as root.
+        let folded = file.config.into_iter().flatten().map(|(key, value)| (key.to_ascii_lowercase(), value));
+        let run: Run = from_json(&serde_json::to_vec(&BTreeMap::from_iter(folded))?)?;
         let config = Config {
             user: run.user.unwrap_or_default(),
             working_dir: run.working_dir.unwrap_or_default(),

@@ -1,6 +1,6 @@
 //! A pull, from a name to a listed image.
 //!
-//! Knowing a digest must not be enough to obtain what someone else has pulled. So each caller fetches the manifest
+//! Knowing a digest must not be enough to obtain what someone else has pulled. So each caller asks for the manifest
 //! and the config with its own login, and is spared a layer only if the same registry has delivered the same blob as
 //! that layer before, and now confirms that this caller may have it. Any other claim is proved by a download.
 
@@ -17,14 +17,14 @@ use super::Image;
 use super::digest::Digest;
 use super::layer::{Intake, Traits};
 use super::manifest::{self, Descriptor, Document, Manifest, Recipe};
-use super::reference::Reference;
+use super::reference::{Reference, Version};
 use super::registry::{Endpoint, Repository};
 use super::store::{Lease, Origin, Scratch, Store};
 use crate::base::api::AuthConfig;
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
 use crate::base::lock;
-use crate::{bail, ensure, host};
+use crate::{bail, ensure, error, host};
 
 const DEEPEST_INDEX: usize = 4;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
@@ -53,6 +53,18 @@ impl Store {
     }
 }
 
+/// The manifests by which `reference` may have led to `image`.
+fn digests_of(image: &Image, reference: &Reference) -> Vec<Digest> {
+    let in_repository = |name: &String| {
+        let digest: Digest = name.split_once('@')?.1.parse().ok()?;
+        (reference.pinned_to(digest.clone()).to_string() == *name).then_some(digest)
+    };
+    match &reference.version {
+        Version::Digest(digest) => vec![digest.clone()],
+        Version::Tag(_) => image.repo_digests.iter().filter_map(in_repository).collect(),
+    }
+}
+
 #[derive(Clone)]
 struct Pull {
     store: Arc<Store>,
@@ -68,12 +80,18 @@ struct Layer {
 
 impl Pull {
     async fn run(self) -> Result<Arc<Image>> {
-        let resolve = failpoint::around("pull.resolve", &self.name, self.repository.resolve());
-        let (digest, document) = resolve.await.context("manifest")?;
         let (store, reference) = (self.store.clone(), self.repository.reference.clone());
-        let (image, lease) = match store.lease(&reference.pinned_to(digest.clone()).to_string()) {
-            Ok(known) => known,
-            Err(_) => self.fetch_image(self.descend(document).await?).await?,
+        // Held from now on, since its manifest may never be fetched.
+        let stored = store.lease(&self.name).ok();
+        let known = stored.as_ref().map_or(Vec::new(), |(image, _)| digests_of(image, &reference));
+        let resolve = failpoint::around("pull.resolve", &self.name, self.repository.resolve(&known));
+        let (digest, document) = resolve.await.context("manifest")?;
+        let (image, lease) = match (document, stored) {
+            (None, stored) => stored.ok_or_else(|| error!(Other, "its manifest was not fetched"))?,
+            (Some(document), _) => match store.lease(&reference.pinned_to(digest.clone()).to_string()) {
+                Ok(known) => known,
+                Err(_) => self.fetch_image(self.descend(document).await?).await?,
+            },
         };
         let publish = host::blocking(move || {
             let _lease = lease;

@@ -115,3 +115,15 @@ fn nulls_and_missing_fields_as_builders_write_them_are_accepted() {
         Ok(())
     })
 }
+
+#[test]
+fn a_configs_keys_count_in_any_case() {
+    on_node(async |node| {
+        let (belay, registry) = start(node).await?;
+        let image = small(&["a"]).edit_config(|file| file["config"] = json!({"user": "33"}));
+        let name = registry.push("app", &image);
+        belay.pull(&name).await?;
+        assert_eq!(status(&belay, &name).await?.context("listed")?.uid.map(|uid| uid.value), Some(33));
+        Ok(())
+    })
+}

@@ -25,7 +25,8 @@ fn mirrors_are_tried_in_the_files_order_and_then_the_registry() {
             registry.push("app", &image);
             assert_eq!(belay.pull("shop.test/app").await?, image.id());
         }
-        assert!(first.requests("").iter().all(|request| request.target.ends_with("?ns=shop.test")));
+        let requests = [first.requests(""), origin.requests("")].concat();
+        assert!(requests.iter().all(|request| request.target.ends_with("?ns=shop.test")));
         Ok(())
     })
 }

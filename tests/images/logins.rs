@@ -128,3 +128,24 @@ fn neither_a_login_nor_a_configured_header_follows_a_redirect() {
         Ok(())
     })
 }
+
+#[test]
+fn a_registry_that_a_redirect_leads_to_is_asked_for_a_token_without_the_login() {
+    on_node(async |node| {
+        let ((belay, vanity), real) = (start(node).await?, Registry::start(node).await?);
+        let image = small(&["a"]);
+        real.push("app", &image);
+        real.ask_for_login(Scheme::Bearer);
+        let paths = image.blobs().map(|blob| format!("/blobs/{}", blob.digest)).chain(["/manifests/latest".into()]);
+        let moved = |path: String| {
+            vanity
+                .on(&path, Fault::Reply(Reply::new(307, "").header("Location", format!("{}/v2/app{path}", real.url()))))
+        };
+        let _redirects: Vec<_> = paths.map(moved).collect();
+        assert_eq!(belay.pull_as(&format!("{}/app", vanity.address), Some(login())).await?, image.id());
+        assert!(
+            real.requests("").iter().all(|request| ["", "Bearer guest-0"].contains(&request.header("authorization")))
+        );
+        Ok(())
+    })
+}

@@ -128,3 +128,20 @@ fn a_long_pull_logs_its_progress() {
         eventually(async || belay.log().find("1 of 2 layers ready").context("no progress line")).await.map(drop)
     })
 }
+
+/// Docker Hub counts each GET of a manifest against its limit, and `imagePullPolicy: Always` pulls at every start.
+#[test]
+fn a_manifest_that_has_not_changed_is_not_fetched_again() {
+    on_node(async |node| {
+        let ((belay, registry), old, new) = (start(node).await?, small(&["a"]), small(&["b"]));
+        let (name, fetches) = (registry.push("app", &old), || registry.requests("GET /manifests/").len());
+        for name in [&name, &name, &format!("{name}@{}", old.manifest.digest)] {
+            assert_eq!((&*belay.pull(name).await?, fetches()), (old.id(), 1));
+        }
+        registry.push("app", &new);
+        assert_eq!((&*belay.pull(&name).await?, fetches()), (new.id(), 2));
+        let _no_head = registry.on("HEAD", Fault::Reply(Reply::new(405, "")));
+        assert_eq!((&*belay.pull(&name).await?, fetches()), (new.id(), 3));
+        Ok(())
+    })
+}

@@ -9,11 +9,12 @@ use reqwest::{Method, Response, StatusCode, Url};
 use serde::Deserialize;
 use tokio::sync::{Mutex, mpsc};
 
-use super::hosts::authority;
+use super::hosts::{self, authority};
 use super::http::{Backoff, Failure, Http, Request, refusal};
 use super::login::{self, Challenge, Secret};
-use crate::base::error::Result;
+use crate::base::error::{Kind, Result};
 use crate::error;
+use crate::image::digest::Digest;
 use crate::image::manifest::{Descriptor, LARGEST_DOCUMENT, MEDIA_TYPES};
 use crate::image::reference::Reference;
 
@@ -43,6 +44,18 @@ impl Endpoint {
                 Ok(body) => return Ok(body),
                 Err(failure) => backoff.wait(failure).await?,
             }
+        }
+    }
+
+    /// The digest of a manifest, if the host tells it at the first try without sending the manifest.
+    pub async fn peek(&self, path: &str) -> Result<Option<Digest>> {
+        match self.request(Method::HEAD, path, 0).await {
+            Ok(response) => Ok(response
+                .headers()
+                .get("docker-content-digest")
+                .and_then(|digest| digest.to_str().ok()?.parse().ok())),
+            Err(Failure { error, .. }) if error.kind == Kind::TimedOut => Err(error),
+            Err(_) => Ok(None),
         }
     }
 
@@ -101,48 +114,58 @@ impl Endpoint {
 
     /// Logs in when challenged, which happens again whenever a token has expired.
     async fn request(&self, method: Method, path: &str, offset: u64) -> Result<Response, Failure> {
-        let send = |authorization: Option<HeaderValue>| {
+        let send = |url: Url, authorization: Option<HeaderValue>| {
             let accept = if path.starts_with("manifests/") { MEDIA_TYPES } else { "*/*" };
             let mut headers = HeaderMap::from_iter([(ACCEPT, HeaderValue::from_static(accept))]);
             headers.extend(authorization.map(|value| (AUTHORIZATION, value)));
             let range = HeaderValue::try_from(format!("bytes={offset}-")).ok().filter(|_| offset > 0);
             headers.extend(range.map(|range| (RANGE, range)));
-            self.http.send(Request { method: method.clone(), url: self.url(path), headers, form: Vec::new() })
+            self.http.send(Request { method: method.clone(), url, headers, form: Vec::new() })
+        };
+        let challenge_in = |response: &Response| {
+            Challenge::find(response.headers()).filter(|_| response.status() == StatusCode::UNAUTHORIZED)
         };
         let used = self.authorization.lock().await.clone();
-        let mut response = send(used.clone()).await?;
-        // A challenge from a host that we were redirected to is not one to answer.
-        if response.status() == StatusCode::UNAUTHORIZED
-            && self.http.is_home(response.url())
-            && let Some(challenge) = Challenge::find(response.headers())
-        {
+        let mut response = send(self.url(path), used.clone()).await?;
+        if let Some(challenge) = challenge_in(&response).filter(|_| self.http.is_home(response.url())) {
             let mut current = self.authorization.lock().await;
             if *current == used {
-                *current = Some(self.answer(challenge, response.url()).await?);
+                *current = Some(self.answer(challenge, response.url(), self.secret.as_ref()).await?);
             }
             let fresh = current.clone();
             drop(current);
-            response = send(fresh).await?;
+            response = send(self.url(path), fresh).await?;
+        }
+        // A registry that we were redirected to gets no login, but may want a token even for a public image.
+        if let Some(challenge @ Challenge::Bearer { .. }) = challenge_in(&response)
+            && !self.http.is_home(response.url())
+        {
+            let token = self.answer(challenge, response.url(), None).await?;
+            response = send(response.url().clone(), Some(token)).await?;
         }
         let is_denied = matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
-        self.http.accept(response).await.map_err(|failure| if is_denied { failure.within(self.who()) } else { failure })
-    }
-
-    fn who(&self) -> &'static str {
-        if self.secret.is_some() { "with the given login" } else { "without a login" }
+        let who = who(self.secret.as_ref().filter(|_| self.http.is_home(response.url())));
+        self.http.accept(response).await.map_err(|failure| if is_denied { failure.within(who) } else { failure })
     }
 
     fn url(&self, path: &str) -> Url {
         let mut url = self.http.host.url.clone();
         url.set_path(&format!("{}/{}/{path}", url.path().trim_end_matches('/'), self.reference.repository));
-        if self.http.host.is_mirror && authority(&url) != self.reference.registry {
+        // A host that serves several registries tells them apart by this.
+        let (host, registry) = (authority(&url), &*self.reference.registry);
+        if host != registry && host != hosts::usual_server(registry) {
             url.query_pairs_mut().append_pair("ns", &self.reference.registry);
         }
         url
     }
 
-    async fn answer(&self, challenge: Challenge, challenger: &Url) -> Result<HeaderValue, Failure> {
-        let (realm, service, scope) = match (challenge, &self.secret) {
+    async fn answer(
+        &self,
+        challenge: Challenge,
+        challenger: &Url,
+        secret: Option<&Secret>,
+    ) -> Result<HeaderValue, Failure> {
+        let (realm, service, scope) = match (challenge, secret) {
             (_, Some(Secret::RegistryToken(header))) | (Challenge::Basic, Some(Secret::Password(header))) => {
                 return Ok(header.clone());
             }
@@ -152,15 +175,21 @@ impl Endpoint {
             (Challenge::Bearer { realm, service, scope }, _) => (realm, service, scope),
         };
         let realm = realm.ok_or_else(|| error!(Denied, "the registry asks for a token and names no token service"))?;
-        if self.secret.is_some() && challenger.scheme() == "https" && realm.scheme() != "https" {
+        if secret.is_some() && challenger.scheme() == "https" && realm.scheme() != "https" {
             return Err(error!(Denied, "will not send the login to {} over plain HTTP", authority(&realm)).into());
         }
         let scope = scope.unwrap_or_else(|| format!("repository:{}:pull", self.reference.repository));
-        let doing = format!("asking {} for a token {}", authority(&realm), self.who());
-        self.fetch_token(realm, service, scope).await.map_err(|failure| failure.within(doing))
+        let doing = format!("asking {} for a token {}", authority(&realm), who(secret));
+        self.fetch_token(realm, service, scope, secret).await.map_err(|failure| failure.within(doing))
     }
 
-    async fn fetch_token(&self, url: Url, service: Option<String>, scope: String) -> Result<HeaderValue, Failure> {
+    async fn fetch_token(
+        &self,
+        url: Url,
+        service: Option<String>,
+        scope: String,
+        secret: Option<&Secret>,
+    ) -> Result<HeaderValue, Failure> {
         #[derive(Default, Deserialize)]
         struct Grant {
             token: Option<String>,
@@ -168,7 +197,7 @@ impl Endpoint {
         }
         let mut request = Request { method: Method::GET, url, headers: HeaderMap::new(), form: Vec::new() };
         let service = service.map(|service| ("service", service));
-        if let Some(Secret::IdentityToken(token)) = &self.secret {
+        if let Some(Secret::IdentityToken(token)) = secret {
             let fields =
                 [("grant_type", "refresh_token"), ("client_id", "belay"), ("refresh_token", token), ("scope", &scope)];
             request.method = Method::POST;
@@ -177,7 +206,7 @@ impl Endpoint {
             let scopes = scope.split_whitespace().map(|scope| ("scope", scope));
             request.url.query_pairs_mut().extend_pairs(service).extend_pairs(scopes);
         }
-        if let Some(Secret::Password(header)) = &self.secret {
+        if let Some(Secret::Password(header)) = secret {
             request.headers.insert(AUTHORIZATION, header.clone());
         }
         // Nothing of the body goes into an error: it may echo the login. OAuth 2 refuses a token with status 400.
@@ -190,6 +219,10 @@ impl Endpoint {
         let token = [grant.token, grant.access_token].into_iter().flatten().find(|token| !token.is_empty());
         Ok(login::header("Bearer", &token.ok_or_else(|| error!(Denied, "the answer holds no token"))?)?)
     }
+}
+
+fn who(secret: Option<&Secret>) -> &'static str {
+    if secret.is_some() { "with the given login" } else { "without a login" }
 }
 
 /// Where in the blob a response begins.

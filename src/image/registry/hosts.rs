@@ -135,10 +135,13 @@ fn warn_of_unknown_keys(top: &toml::Table, dir: &Path) {
     }
 }
 
+pub fn usual_server(registry: &str) -> &str {
+    if registry == DOCKER_HUB { "registry-1.docker.io" } else { registry }
+}
+
 impl Section {
     fn origin(&self, dir: &Path, registry: &str) -> Result<Host> {
-        let usual = if registry == DOCKER_HUB { "registry-1.docker.io" } else { registry };
-        let host = self.describe(if self.server.is_empty() { usual } else { &self.server }, dir)?;
+        let host = self.describe(if self.server.is_empty() { usual_server(registry) } else { &self.server }, dir)?;
         Ok(Host { is_mirror: false, may_be_plain: self.server.is_empty() && is_loopback(&host.url), ..host })
     }
 

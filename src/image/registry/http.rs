@@ -21,7 +21,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Failure {
-    error: Error,
+    pub error: Error,
     /// How long to wait at least, if another try could go better.
     retry: Option<Duration>,
 }

@@ -46,16 +46,22 @@ impl Repository {
         self.received.load(Relaxed)
     }
 
-    /// What the reference names.
-    pub async fn resolve(&self) -> Result<(Digest, Document)> {
+    /// What the reference names. If that is one of `known`, it is not fetched: Docker Hub counts each fetch as a pull.
+    pub async fn resolve(&self, known: &[Digest]) -> Result<(Digest, Option<Document>)> {
         let version = &self.reference.version;
         self.first_success(matches!(version, Version::Tag(_)), |endpoint| async move {
-            let body = endpoint.document(&format!("manifests/{version}")).await?;
+            let path = format!("manifests/{version}");
+            if !known.is_empty()
+                && let Some(digest) = endpoint.peek(&path).await?.filter(|digest| known.contains(digest))
+            {
+                return Ok((digest, None));
+            }
+            let body = endpoint.document(&path).await?;
             let digest = match version {
                 Version::Tag(_) => Digest::of(&body),
                 Version::Digest(digest) => digest.verify(&body).map(|()| digest.clone())?,
             };
-            Ok((digest, Document::parse(&body)?))
+            Ok((digest, Some(Document::parse(&body)?)))
         })
         .await
     }
