@@ -16,6 +16,10 @@ impl PodSandboxConfig {
         self.linux.as_ref()?.security_context.as_ref()
     }
 
+    pub fn is_privileged(&self) -> bool {
+        self.security().is_some_and(|security| security.privileged)
+    }
+
     pub fn namespace_options(&self) -> Option<&NamespaceOption> {
         self.security()?.namespace_options.as_ref()
     }

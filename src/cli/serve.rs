@@ -101,6 +101,7 @@ fn prepare_node(config: &Config) -> Result<Node> {
     let resolve = |dir: &std::path::Path| dir.canonicalize().context(dir.display());
     let layout = Layout { root: resolve(&config.root)?, state: resolve(&config.state)? };
     ensure!(layout.root != layout.state, Invalid, "--root and --state must be different folders");
+    host::mount::make_shared_dir(host::namespace::NETWORK_PINS.as_ref())?;
     let cgroups = Cgroups::detect(config.cgroup_driver)?;
     cgroups.prepare()?;
     let settings = image::Settings {

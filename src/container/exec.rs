@@ -187,7 +187,8 @@ impl Container {
             oom_score_adj,
         });
         let stdio = [their_stdin.as_fd(), their_stdout.as_fd(), their_stderr.as_fd()];
-        let launch = Monitor::launch(&node.monitor, &self.id, &tracker, order, &stdio);
+        let descriptors = [&stdio, self.runtime_copy().as_slice()].concat();
+        let launch = Monitor::launch(&node.monitor, &self.id, &tracker, order, &descriptors);
         Ok((failpoint::around("exec.launch", &self.id, launch).await?, pipes))
     }
 }

@@ -81,7 +81,8 @@ impl Container {
             oom_counter: cgroups.oom_counter(&record.cgroup),
         });
         let (run, monitor) = failpoint::around("container.launch", &self.id, async {
-            let monitor = Monitor::launch(&self.node().monitor, &self.id, &self.tracker(), order, &[]).await?;
+            let (tracker, copy) = (self.tracker(), self.runtime_copy());
+            let monitor = Monitor::launch(&self.node().monitor, &self.id, &tracker, order, copy.as_slice()).await?;
             let halted = async {
                 self.halt.cancelled().await;
                 sleep(GRACE).await;

@@ -65,6 +65,7 @@ pub struct Pod {
     /// The host's ids for the pod's root, if it has a user namespace.
     pub root: Option<Owner>,
     pub cgroup: Parent,
+    pub is_privileged: bool,
 }
 
 /// Every container on the node.

@@ -1,6 +1,7 @@
 //! Choosing the OCI runtime, and the calls that the daemon makes itself.
 
 use std::ffi::OsString;
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,7 +11,9 @@ use super::Container;
 use crate::base::error::{Context, Result};
 use crate::host::call::Call;
 use crate::host::cgroup::{Cgroups, Driver, Tracker};
+use crate::host::fs::path_of;
 use crate::host::process::{Program, find_on_path, find_program};
+use crate::host::sealed::SealedCopy;
 use crate::monitor::protocol::Runtime;
 use crate::{bail, ensure, error};
 
@@ -21,6 +24,8 @@ pub struct OciRuntime {
     pub call: Runtime,
     /// The first line of its `--version`.
     pub version: String,
+    /// Only of crun, which is small, and would otherwise make one for each call.
+    copy: Option<SealedCopy>,
 }
 
 impl OciRuntime {
@@ -31,10 +36,9 @@ impl OciRuntime {
         for name in candidates {
             match examine(name, cgroups) {
                 Ok((path, version)) => {
-                    return Ok(Self {
-                        call: Runtime { path, root, systemd: cgroups.driver == Driver::Systemd },
-                        version,
-                    });
+                    let copy = version.starts_with("crun").then(|| working_copy(&path)).flatten();
+                    let call = Runtime { path, root, systemd: cgroups.driver == Driver::Systemd };
+                    return Ok(Self { call, version, copy });
                 }
                 Err(objection) => objections.push(format!("{}: {objection}", name.display())),
             }
@@ -50,9 +54,7 @@ impl OciRuntime {
 fn examine(name: &Path, cgroups: &Cgroups) -> Result<(PathBuf, String)> {
     let found = if name.components().count() > 1 { find_program(name, ["."]) } else { find_on_path(name) };
     let path = std::path::absolute(found.ok_or_else(|| error!(NotFound, "not installed"))?)?;
-    let output = std::process::Command::new(&path).arg("--version").env_remove("NOTIFY_SOCKET").output()?;
-    ensure!(output.status.success(), Other, "--version failed: {}", crate::base::text::excerpt(&output.stderr));
-    let about = String::from_utf8_lossy(&output.stdout);
+    let about = ask_version(&path)?;
     if about.starts_with("crun") {
         ensure!(!cgroups.is_split(), Other, "it refuses hybrid cgroups that have a controller on v2");
         ensure!(!cgroups.is_unified() || about.contains("+EBPF"), Other, "built without eBPF, which cgroup v2 needs");
@@ -61,7 +63,24 @@ fn examine(name: &Path, cgroups: &Cgroups) -> Result<(PathBuf, String)> {
     Ok((path, about.lines().next().unwrap_or_default().to_owned()))
 }
 
+fn ask_version(program: &Path) -> Result<String> {
+    let output = std::process::Command::new(program).arg("--version").env_remove("NOTIFY_SOCKET").output()?;
+    ensure!(output.status.success(), Other, "--version failed: {}", crate::base::text::excerpt(&output.stderr));
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// The host may forbid running from memory, and a program may look for its libraries beside itself.
+fn working_copy(program: &Path) -> Option<SealedCopy> {
+    let copy = SealedCopy::of(program).ok()?;
+    ask_version(&path_of(copy.in_place_of(program)?)).is_ok().then_some(copy)
+}
+
 impl Container {
+    /// Goes with each order to a monitor that calls the runtime.
+    pub(super) fn runtime_copy(&self) -> Option<BorrowedFd<'_>> {
+        self.node().runtime.copy.as_ref()?.in_place_of(&self.record.runtime.path)
+    }
+
     pub(super) fn runtime_call<'a>(&self, verb: &[&str], tracker: &'a Tracker) -> Call<'a> {
         let runtime = &self.record.runtime;
         let args = runtime.global_args().into_iter().chain(verb.iter().copied().chain([&*self.id]).map(OsString::from));

@@ -135,8 +135,9 @@ impl RuntimeService for Service {
     }
 
     async fn create_container(&self, request: Request<CreateContainerRequest>) -> Reply<CreateContainerResponse> {
-        let request = request.into_inner();
-        let id = self.pods.create_container(&request.pod_sandbox_id, validate::container(request.config)?).await?;
+        let CreateContainerRequest { pod_sandbox_id, config, sandbox_config } = request.into_inner();
+        let config = validate::container(config)?;
+        let id = self.pods.create_container(&pod_sandbox_id, sandbox_config.as_ref(), config).await?;
         reply(CreateContainerResponse { container_id: id.to_string() })
     }
 

@@ -14,7 +14,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::fs::path_of;
 
-const MOST_DESCRIPTORS: usize = 3;
+const MOST_DESCRIPTORS: usize = 4;
 
 /// Empty `bytes` mean that the peer has closed.
 #[derive(Default)]

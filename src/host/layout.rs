@@ -42,7 +42,7 @@ impl Layout {
         self.root.join("abandoned")
     }
 
-    /// For each pod, its namespace pins and the files that its containers share.
+    /// For each pod, its pins other than the network's, and the files that its containers share.
     pub fn pod_dirs(&self) -> PathBuf {
         self.state.join("pods")
     }

@@ -10,6 +10,7 @@ pub mod mount;
 pub mod namespace;
 pub mod process;
 pub mod record;
+pub mod sealed;
 pub mod sys;
 
 use crate::base::error::{Context, Result};

@@ -127,6 +127,11 @@ pub fn is_mount_point(path: &Path) -> bool {
     found.is_ok_and(|found| found.stx_attributes.contains(rustix::fs::StatxAttributes::MOUNT_ROOT))
 }
 
+/// Removes a file that may be a mount point.
+pub fn remove_file(path: &Path) -> Result<()> {
+    unmount(path).and_then(|()| fs::remove_file(path))
+}
+
 /// Removes a folder of ours whose entries may be mount points.
 pub fn remove_dir(dir: &Path) -> Result<()> {
     for name in fs::names_in(dir)? {
@@ -139,6 +144,18 @@ pub fn remove_dir(dir: &Path) -> Result<()> {
 pub fn make_private(target: &Path) -> Result<()> {
     mount(NONE, target, NONE, MsFlags::MS_PRIVATE | MsFlags::MS_REC, NONE)
         .with_context(|| format!("making {} private", target.display()))
+}
+
+/// Makes a folder whose mounts also appear in the containers that have it mounted.
+pub fn make_shared_dir(dir: &Path) -> Result<()> {
+    fs::make_dir(dir, 0o755)?;
+    if propagation_of(dir)?.shared {
+        return Ok(());
+    }
+    if !is_mount_point(dir) {
+        mount(Some(dir), dir, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE).context(dir.display())?;
+    }
+    mount(NONE, dir, NONE, MsFlags::MS_SHARED, NONE).with_context(|| format!("making {} shared", dir.display()))
 }
 
 pub struct Propagation {

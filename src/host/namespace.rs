@@ -13,6 +13,10 @@ use super::sys;
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::error;
 
+/// A CNI add-on's agent runs in a container, which mounts this folder to reach pods. Some need this very spelling.
+pub const NETWORK_PINS: &str = "/var/run/netns";
+pub const NETWORK_PIN_PREFIX: &str = "belay-";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Namespace {
     Net,
@@ -44,8 +48,14 @@ impl Namespace {
         }
     }
 
+    /// The pin that goes with `dir`, which is named by an id.
     pub fn pin_in(self, dir: &Path) -> PathBuf {
-        dir.join(self.name())
+        match self {
+            Self::Net => {
+                format!("{NETWORK_PINS}/{NETWORK_PIN_PREFIX}{}", dir.file_name().unwrap_or_default().display()).into()
+            }
+            _ => dir.join(self.name()),
+        }
     }
 
     /// Pins this namespace of `process`, which is a pid or `thread-self`.

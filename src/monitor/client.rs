@@ -37,7 +37,7 @@ impl Monitor {
         id: &Id,
         tracker: &Tracker,
         order: Order,
-        stdio: &[BorrowedFd<'_>],
+        descriptors: &[BorrowedFd<'_>],
     ) -> Result<Self> {
         let role = match order {
             Order::Container(_) => "container",
@@ -47,7 +47,7 @@ impl Monitor {
         };
         let (ours, theirs) = channel::pair().context("making a socket for the monitor")?;
         let channel = Channel::new(ours)?;
-        channel.send(&serde_json::to_vec(&order)?, stdio).await.context("instructing the monitor")?;
+        channel.send(&serde_json::to_vec(&order)?, descriptors).await.context("instructing the monitor")?;
         // The arguments are only for whoever runs `ps`.
         let mut program = Program::new(path, [role, id]);
         let (tracker, is_init) = (tracker.clone(), matches!(order, Order::Init { .. }));

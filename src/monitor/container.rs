@@ -1,8 +1,8 @@
 //! A container's monitor: starts it, relays its stdio, and records its exit.
 
-use std::io::{PipeReader, pipe};
+use std::ffi::OsStr;
+use std::io::pipe;
 use std::os::fd::{AsFd, OwnedFd};
-use std::process::{Command, Stdio};
 
 use rustix::net::SocketType;
 
@@ -17,11 +17,11 @@ use crate::host::cgroup::{OomWatch, kill_members};
 use crate::host::process::Identity;
 use crate::host::{channel, now, share_pipe};
 
-pub fn run(order: &ContainerOrder) -> Result<()> {
+pub fn run(order: &ContainerOrder, runtime_copy: Option<OwnedFd>) -> Result<()> {
     let log = Log::open(order.log.clone())?;
     let listener =
         channel::listen(&order.bundle.join(SOCKET), SocketType::SEQPACKET).context("making the monitor's socket")?;
-    let (run, ends, mut oom) = start(order)?;
+    let (run, ends, mut oom) = start(order, runtime_copy)?;
     let mut relay = Relay::new(ends, order.stdio.stdin_once, log, listener)?;
     order.record.set_progress(&Progress::Running(run))?;
     report(&Report::Running(run), &[]);
@@ -37,29 +37,23 @@ pub fn run(order: &ContainerOrder) -> Result<()> {
     Ok(recorded?.sync_data()?)
 }
 
-fn start(order: &ContainerOrder) -> Result<(Run, Ends, OomWatch)> {
-    let runtime = Invocation::new(&order.runtime, &order.bundle, order.stdio.tty)?;
-    let call = |verb: &str, mut command: Command, stderr: &PipeReader| {
-        let status =
-            command.arg(&*order.id).status().with_context(|| format!("starting {}", order.runtime.path.display()))?;
-        if status.success() { Ok(()) } else { Err(runtime.failure(verb, status, Some(stderr))) }
-    };
-
+fn start(order: &ContainerOrder, runtime_copy: Option<OwnedFd>) -> Result<(Run, Ends, OomWatch)> {
+    let runtime = Invocation::new(&order.runtime, runtime_copy, &order.bundle, order.stdio.tty)?;
+    let id = OsStr::new(&*order.id);
     let ((their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)) = (pipe()?, pipe()?, pipe()?);
     [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].into_iter().try_for_each(share_pipe)?;
-    let mut create = runtime.spawning("create");
-    create.arg("--bundle").arg(&order.bundle).stdout(their_stdout).stderr(their_stderr);
-    create.stdin(if order.stdio.stdin && !order.stdio.tty { their_stdin.into() } else { Stdio::null() });
-    call("create", create, &stderr)?;
+    let input = (order.stdio.stdin && !order.stdio.tty).then(|| their_stdin.as_fd());
+    let stdio = [input, Some(their_stdout.as_fd()), Some(their_stderr.as_fd())];
+    let create = runtime.spawn_detached("create", &["--bundle".as_ref(), order.bundle.as_ref(), id], stdio)?;
+    runtime.wait("create", create, Some(&stderr))?;
 
     let identify = |pid| Identity::of(pid)?.ok_or_else(|| error!(Other, "process {pid} is gone"));
     let (monitor, process) = (identify(std::process::id() as i32)?, identify(runtime.pid()?)?);
     let (terminal, oom) = (runtime.terminal()?, OomWatch::open(&order.oom_counter));
     let (complaints, their_complaints) = pipe()?;
-    let mut start = runtime.command("start");
-    start.stdin(Stdio::null()).stderr(their_complaints);
     let started_at = now();
-    call("start", start, &complaints)?;
+    let start = runtime.spawn("start", &[id], [None, None, Some(their_complaints.as_fd())])?;
+    runtime.wait("start", start, Some(&complaints))?;
 
     let ends = match terminal {
         Some(master) => Ends {

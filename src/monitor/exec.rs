@@ -4,6 +4,7 @@
 //! enforced since 2.4. It survives `setsid` and reparenting and costs nothing, whereas a cgroup of its own would hide
 //! the container's limits from the program.
 
+use std::ffi::OsStr;
 use std::io::stdin;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -19,8 +20,8 @@ use crate::host::fs;
 use crate::host::process::{Process, read_proc};
 use crate::{ensure, error};
 
-pub fn run(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<()> {
-    let ended = supervise(order, stdio);
+pub fn run(order: &ExecOrder, descriptors: Vec<OwnedFd>) -> Result<()> {
+    let ended = supervise(order, descriptors);
     let _ = fs::remove_tree(&order.dir);
     match ended {
         Ok(code) => report(&Report::Exited(code), &[]),
@@ -36,24 +37,22 @@ pub fn run(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<()> {
     ended.map(drop)
 }
 
-fn supervise(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<i32> {
-    let [stdin, stdout, stderr] = stdio.try_into().map_err(|_| error!(Other, "the exec's stdio did not arrive"))?;
+fn supervise(order: &ExecOrder, mut stdio: Vec<OwnedFd>) -> Result<i32> {
+    let runtime_copy = (stdio.len() > 3).then(|| stdio.pop()).flatten();
+    let stdio: [_; 3] = stdio.try_into().map_err(|_| error!(Other, "the exec's stdio did not arrive"))?;
     setrlimit(Resource::RLIMIT_LOCKS, order.mark, order.mark)
         .context("setting RLIMIT_LOCKS, whose hard limit must be unlimited")?;
-    let runtime = Invocation::new(&order.runtime, &order.dir, order.tty)?;
-    let mut command = runtime.spawning("exec");
-    command.arg("--detach").arg("--process").arg(order.dir.join(PROCESS_FILE)).arg(&*order.container);
-    let spawned = with_oom_score(order.oom_score_adj, || command.stdin(stdin).stdout(stdout).stderr(stderr).spawn())?;
-    let mut call = spawned.with_context(|| format!("starting {}", order.runtime.path.display()))?;
+    let runtime = Invocation::new(&order.runtime, runtime_copy, &order.dir, order.tty)?;
+    let process_file = order.dir.join(PROCESS_FILE);
+    let args = ["--detach".as_ref(), "--process".as_ref(), process_file.as_os_str(), OsStr::new(&*order.container)];
+    let spawn = || runtime.spawn_detached("exec", &args, stdio.each_ref().map(|fd| Some(fd.as_fd())));
+    let call = with_oom_score(order.oom_score_adj, spawn)??;
     // Our copies of the pipes would keep them from ever closing.
-    drop(command);
+    drop(stdio);
     if let Some(process) = Process::open(call.id() as i32)? {
         await_readable(process.as_fd())?;
     }
-    let status = call.wait()?;
-    if !status.success() {
-        return Err(runtime.failure("exec", status, None));
-    }
+    runtime.wait("exec", call, None)?;
     let (pid, terminal, children) = (runtime.pid()?, runtime.terminal()?, child_signals()?);
     report(&Report::Ready, terminal.as_ref().map(AsFd::as_fd).as_slice());
     drop(terminal);

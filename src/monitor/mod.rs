@@ -22,12 +22,12 @@ use crate::ensure;
 use crate::host::channel;
 
 pub fn main() -> ExitCode {
-    let Ok((order, descriptors)) = receive() else {
+    let Ok((order, mut descriptors)) = receive() else {
         eprintln!("belay-monitor {}: only belay starts this program", env!("CARGO_PKG_VERSION"));
         return ExitCode::from(2);
     };
     let done = match order {
-        Order::Container(order) => container::run(&order),
+        Order::Container(order) => container::run(&order, descriptors.pop()),
         Order::Exec(order) => exec::run(&order, descriptors),
         Order::UserNamespace(setup) => sandbox::make_user_namespace(&setup),
         Order::Init { dir, namespaces } => sandbox::start_init(&dir, &namespaces),

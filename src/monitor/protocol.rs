@@ -22,8 +22,9 @@ pub const END_OF_FILE_KEY: u8 = 4;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
+    /// May come with a sealed copy of the OCI runtime.
     Container(ContainerOrder),
-    /// Comes with stdin, stdout and stderr.
+    /// Comes with stdin, stdout and stderr, and then perhaps such a copy.
     Exec(ExecOrder),
     UserNamespace(Setup),
     Init {

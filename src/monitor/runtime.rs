@@ -1,10 +1,11 @@
 //! Calling the OCI runtime, and taking over the process that it leaves behind.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::PipeReader;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::net::{SocketFlags, SocketType};
 use rustix::process::WaitOptions;
@@ -33,6 +34,7 @@ impl Runtime {
 /// One `create` or `exec`, with the folder in which the runtime leaves its answers.
 pub struct Invocation<'a> {
     runtime: &'a Runtime,
+    sealed_copy: Option<OwnedFd>,
     dir: &'a Path,
     console: Option<Console>,
 }
@@ -45,7 +47,7 @@ struct Console {
 }
 
 impl<'a> Invocation<'a> {
-    pub fn new(runtime: &'a Runtime, dir: &'a Path, tty: bool) -> Result<Self> {
+    pub fn new(runtime: &'a Runtime, sealed_copy: Option<OwnedFd>, dir: &'a Path, tty: bool) -> Result<Self> {
         // The runtime exits and leaves its process an orphan, which only a subreaper can wait for.
         nix::sys::prctl::set_child_subreaper(true)?;
         let console = || -> std::io::Result<Console> {
@@ -58,31 +60,45 @@ impl<'a> Invocation<'a> {
                 _dir: open,
             })
         };
-        Ok(Self { runtime, dir, console: tty.then(console).transpose().context("making the console socket")? })
+        let console = tty.then(console).transpose().context("making the console socket")?;
+        Ok(Self { runtime, sealed_copy, dir, console })
     }
 
-    pub fn command(&self, verb: &str) -> Command {
-        let mut command = Command::new(&self.runtime.path);
-        // With a log file of their own, the runtime's warnings stay out of the container's stderr.
-        command.args(self.runtime.global_args()).arg("--log").arg(self.dir.join(LOG)).args([
-            "--log-format",
-            "json",
-            verb,
-        ]);
-        command
+    /// Absent stdio is `/dev/null`.
+    pub fn spawn(&self, verb: &str, args: &[&OsStr], stdio: [Option<BorrowedFd>; 3]) -> Result<Child> {
+        let spawn = |program: &Path| {
+            let lend =
+                |fd: Option<BorrowedFd>| fd.map_or(Ok(Stdio::null()), |fd| fd.try_clone_to_owned().map(Stdio::from));
+            let [stdin, stdout, stderr] = stdio.map(lend);
+            let mut command = Command::new(program);
+            command.arg0(&self.runtime.path).args(self.runtime.global_args());
+            // With a log file of their own, the runtime's warnings stay out of the container's stderr.
+            command.arg("--log").arg(self.dir.join(LOG)).args(["--log-format", "json", verb]).args(args);
+            // Older crun briefly mounts itself on a file in this folder, by default /tmp, and a kill would leave both
+            // behind. Where it cannot make the file, it copies itself into memory instead.
+            command.env("_LIBCONTAINER_STATEDIR", "/dev/null");
+            command.stdin(stdin?).stdout(stdout?).stderr(stderr?).spawn()
+        };
+        // A container that gets hold of the copy cannot change it, but could keep it from being run.
+        let from_copy = self.sealed_copy.as_ref().and_then(|copy| spawn(&fs::path_of(copy)).ok());
+        let spawned = from_copy.map_or_else(|| spawn(&self.runtime.path), Ok);
+        spawned.with_context(|| format!("starting {}", self.runtime.path.display()))
     }
 
-    /// A command for a verb that leaves a process behind.
-    pub fn spawning(&self, verb: &str) -> Command {
-        let mut command = self.command(verb);
-        command.arg("--pid-file").arg(self.dir.join(PID_FILE));
-        // Older crun briefly mounts itself on a file in this folder, by default /tmp, and a kill would leave both
-        // behind. Where it cannot make the file, it copies itself into memory instead.
-        command.env("_LIBCONTAINER_STATEDIR", "/dev/null");
+    /// For a verb that leaves a process behind.
+    pub fn spawn_detached(&self, verb: &str, args: &[&OsStr], stdio: [Option<BorrowedFd>; 3]) -> Result<Child> {
+        let pid_file = self.dir.join(PID_FILE);
+        let mut options = vec!["--pid-file".as_ref(), pid_file.as_os_str()];
         if let Some(console) = &self.console {
-            command.arg("--console-socket").arg(&console.address);
+            options.extend(["--console-socket".as_ref(), console.address.as_os_str()]);
         }
-        command
+        self.spawn(verb, &[&options, args].concat(), stdio)
+    }
+
+    /// Fails in the runtime's own words.
+    pub fn wait(&self, verb: &str, mut call: Child, stderr: Option<&PipeReader>) -> Result<()> {
+        let status = call.wait()?;
+        if status.success() { Ok(()) } else { Err(self.failure(verb, status, stderr)) }
     }
 
     pub fn pid(&self) -> Result<i32> {
@@ -102,8 +118,7 @@ impl<'a> Invocation<'a> {
         self.console.as_ref().map(receive).transpose().context("receiving the terminal from the OCI runtime")
     }
 
-    /// Why `verb` failed, in the runtime's own words.
-    pub fn failure(&self, verb: &str, status: ExitStatus, stderr: Option<&PipeReader>) -> Error {
+    fn failure(&self, verb: &str, status: ExitStatus, stderr: Option<&PipeReader>) -> Error {
         #[derive(serde::Deserialize)]
         struct Line {
             level: String,

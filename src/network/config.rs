@@ -79,11 +79,15 @@ impl Network {
         Ok(Self { name, version, plugins, bin_dirs: Vec::new() })
     }
 
-    /// Each plugin, and its IPAM plugin, without which it would fail both ADD and DEL.
+    /// Each plugin, and the IPAM plugin without which it would fail both ADD and DEL.
     pub fn program_names(&self) -> impl Iterator<Item = &str> {
+        // Others, such as Azure's, may name an IPAM type that is built in.
+        const RUN_THEIR_IPAM: [&str; 8] = ["bridge", "dummy", "host-device", "ipvlan", "macvlan", "ptp", "tap", "vlan"];
         self.plugins.iter().flat_map(|plugin| {
-            let ipam = plugin.get("ipam").and_then(|ipam| ipam["type"].as_str()).filter(|ipam| !ipam.is_empty());
-            [type_of(plugin)].into_iter().chain(ipam)
+            let kind = type_of(plugin);
+            let ipam = plugin.get("ipam").and_then(|ipam| ipam["type"].as_str());
+            let is_program = |ipam: &&str| *ipam == "host-local" || !ipam.is_empty() && RUN_THEIR_IPAM.contains(&kind);
+            [kind].into_iter().chain(ipam.filter(is_program))
         })
     }
 
@@ -154,6 +158,13 @@ mod tests {
     fn the_highest_supported_version_is_chosen() {
         let config = br#"{"name":"n","type":"t","cniVersion":"0.4.0","cniVersions":["9.9.9","1.0.0","0.3.1"]}"#;
         assert_eq!(Network::parse(config).unwrap().version, "1.0.0");
+    }
+
+    #[test]
+    fn only_a_plugin_that_is_known_to_run_its_ipam_needs_it_installed() {
+        let config = br#"{"name":"n","cniVersion":"1.0.0","plugins":[
+            {"type":"azure-vnet","ipam":{"type":"azure-cns"}},{"type":"ptp","ipam":{"type":"dhcp"}}]}"#;
+        assert_eq!(Vec::from_iter(Network::parse(config).unwrap().program_names()), ["azure-vnet", "ptp", "dhcp"]);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use crate::base::admin::{AuditReport, Foreign, Leak};
 use crate::base::error::Result;
 use crate::base::id::Id;
 use crate::host::cgroup::{Driver, Leaf, members, subtree};
-use crate::host::namespace::Namespace;
+use crate::host::namespace::{NETWORK_PIN_PREFIX, NETWORK_PINS, Namespace};
 use crate::host::process::read_proc;
 use crate::host::record::RecordFile;
 use crate::host::{fs, mount};
@@ -26,6 +26,7 @@ use crate::{bail, error};
 enum Thing {
     Cgroup(Leaf),
     Folder(PathBuf),
+    NetworkPin(PathBuf),
     Lease(PathBuf),
 }
 
@@ -34,7 +35,7 @@ type Parts = Vec<(&'static str, String)>;
 
 impl Pods {
     pub fn audit(&self, fix: bool) -> Result<AuditReport> {
-        let seen = [self.cgroups_with_ids()?, self.folders_with_ids()?, self.leases()?];
+        let seen = [self.cgroups_with_ids()?, self.folders_with_ids()?, network_pins()?, self.leases()?];
         let mut report = AuditReport::default();
         for (owner, thing) in seen.into_iter().flatten() {
             match Id::parse(&owner) {
@@ -140,6 +141,7 @@ impl Pods {
                 }
                 dir.exists()
             }
+            Thing::NetworkPin(pin) => pin.symlink_metadata().is_ok(),
             Thing::Lease(file) => leases::owner_of(file)?.as_deref() == Some(&**id),
         };
         parts.extend(is_there.then(|| thing.label()));
@@ -151,6 +153,7 @@ impl Pods {
             Thing::Cgroup(leaf) => self.node.cgroups.remove_leaf(leaf),
             Thing::Folder(dir) if dir.is_symlink() => Err(error!(Other, "a symlink, which belay never makes")),
             Thing::Folder(dir) => mount::remove_dir(dir),
+            Thing::NetworkPin(pin) => mount::remove_file(pin),
             Thing::Lease(file) if all_else_is_freed => leases::release(file, id),
             Thing::Lease(_) => bail!(Precondition, "kept, since what could not be freed may still use the address"),
         }
@@ -162,9 +165,18 @@ impl Thing {
         match self {
             Self::Cgroup(leaf) => ("cgroup", format!("/{}", leaf.path.display())),
             Self::Folder(dir) => ("folder", dir.display().to_string()),
+            Self::NetworkPin(pin) => ("namespace", pin.display().to_string()),
             Self::Lease(file) => ("lease", file.display().to_string()),
         }
     }
+}
+
+fn network_pins() -> Result<Vec<(String, Thing)>> {
+    let with_id = |name: String| {
+        let id = Id::parse(name.strip_prefix(NETWORK_PIN_PREFIX)?)?;
+        Some((id.to_string(), Thing::NetworkPin(Path::new(NETWORK_PINS).join(name))))
+    };
+    Ok(fs::names_in(NETWORK_PINS.as_ref())?.into_iter().filter_map(with_id).collect())
 }
 
 /// Reads the names `ID`, `ID-cni` and `belay-ID.scope`.

@@ -179,7 +179,11 @@ impl Sandbox {
 
     pub(super) async fn remove_namespaces(self: &Arc<Self>) -> Result<()> {
         self.tracker().kill().await?;
-        self.blocking(|this| mount::remove_dir(&this.dir())).await
+        self.blocking(|this| {
+            mount::remove_file(&Namespace::Net.pin_in(&this.dir()))?;
+            mount::remove_dir(&this.dir())
+        })
+        .await
     }
 
     pub(super) async fn start_init(self: &Arc<Self>) -> Result<()> {

@@ -165,9 +165,17 @@ impl Pods {
         sandbox.ask(want).answer().await.map(drop)
     }
 
-    pub async fn create_container(&self, sandbox: &str, config: ContainerConfig) -> Result<Id> {
+    /// `pod_now` is the sandbox's config as kubelet sees it today: `kubectl debug` can make a running pod privileged.
+    pub async fn create_container(
+        &self,
+        sandbox: &str,
+        pod_now: Option<&PodSandboxConfig>,
+        config: ContainerConfig,
+    ) -> Result<Id> {
         let sandbox = self.sandbox(sandbox)?;
-        self.containers.create(sandbox.for_containers()?, config, || sandbox.ensure_ready()).await
+        let mut pod = sandbox.for_containers()?;
+        pod.is_privileged |= pod_now.is_some_and(PodSandboxConfig::is_privileged);
+        self.containers.create(pod, config, || sandbox.ensure_ready()).await
     }
 
     pub async fn start_container(&self, prefix: &str) -> Result<()> {

@@ -86,7 +86,9 @@ impl Owner {
 
     fn finish_step(&mut self, verb: Verb, step: Step, result: Result<()>) {
         self.work = None;
-        self.check_parent();
+        if self.sandbox.has_work(verb, step) {
+            self.check_parent();
+        }
         lock(&self.sandbox.trail).end(result.as_ref().err());
         let ok = result.is_ok();
         match (verb, result) {
@@ -129,7 +131,7 @@ impl Owner {
 
     fn start(&mut self, verb: Verb, step: Step) {
         let sandbox = self.sandbox.clone();
-        lock(&sandbox.trail).begin(verb, step, sandbox.needs(step));
+        lock(&sandbox.trail).begin(verb, step, sandbox.has_work(verb, step));
         self.retry_at = None;
         self.work = Some(Box::pin(async move {
             let (id, name, began) = (&sandbox.id, step.name(), Instant::now());
@@ -138,7 +140,7 @@ impl Owner {
                 Verb::Acquire => failpoint::around(format!("sandbox.{name}"), id, sandbox.acquire(step)).await,
                 Verb::Release => failpoint::around(format!("sandbox.release-{name}"), id, sandbox.release(step)).await,
             };
-            if sandbox.needs(step) && (verb, step) != (Verb::Acquire, Step::Containers) {
+            if sandbox.has_work(verb, step) {
                 let action = if verb == Verb::Acquire { "acquire" } else { "release" };
                 metrics::record(|metrics| metrics.step(action, name, began.elapsed()));
             }

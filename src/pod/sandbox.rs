@@ -172,6 +172,7 @@ impl Sandbox {
             namespaces: self.isolation.pinned(),
             root: self.isolation.root(),
             cgroup: lock(&self.parent).clone().ok_or_else(|| error!(Other, "the sandbox has no parent cgroup"))?,
+            is_privileged: self.record.config.is_privileged(),
         })
     }
 

@@ -9,6 +9,7 @@ use futures_util::TryFutureExt;
 
 use super::Sandbox;
 use super::machine::{Stage, Step};
+use super::trail::Verb;
 use crate::base::error::Result;
 
 impl Sandbox {
@@ -45,6 +46,10 @@ impl Sandbox {
             Step::Network => self.is_networked(),
             _ => true,
         }
+    }
+
+    pub(super) fn has_work(&self, verb: Verb, step: Step) -> bool {
+        self.needs(step) && (verb, step) != (Verb::Acquire, Step::Containers)
     }
 }
 

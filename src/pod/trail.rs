@@ -60,9 +60,9 @@ impl Entry {
 }
 
 impl Trail {
-    pub(super) fn begin(&mut self, verb: Verb, step: Step, is_needed: bool) {
+    pub(super) fn begin(&mut self, verb: Verb, step: Step, has_work: bool) {
         (self.latest, self.retry_at) = (Some((verb, step)), None);
-        if is_needed && (verb, step) != (Verb::Acquire, Step::Containers) {
+        if has_work {
             self.push(verb, step, None);
         }
     }

@@ -31,6 +31,8 @@ async fn command_and_args_replace_the_images_entrypoint_and_cmd(rig: &mut Rig<'_
 
 async fn the_environment_and_working_folder_override_the_images(rig: &mut Rig<'_>) -> Result<()> {
     let image = Image::busybox()?.set("Env", json!(["A=image", "B=image"])).set("WorkingDir", "/var/www");
+    // Next.js binds to the address that its image gives here.
+    let server = rig.install("server", &Image::busybox()?.set("Env", json!(["HOSTNAME=0.0.0.0"]))).await?;
     let (image, pod) = (rig.install("app", &image).await?, rig.pod_of(pod("web")).await?);
     let config = container("app", &image).shell(r#"pwd; echo "$A|$B|$C|${D-unset}|$HOME|$HOSTNAME""#);
     assert_eq!(pod.output(&config).await?, "/var/www\nimage|image||unset|/root|web");
@@ -39,6 +41,7 @@ async fn the_environment_and_working_folder_override_the_images(rig: &mut Rig<'_
     assert_eq!(pod.output(&config).await?, "/made/on demand\nimage|a=b|two\nlines $A ü||/root|web");
     let listing = pod.output(&container("app", &image).command(&["env"]).env("B", "own")).await?;
     assert_eq!(listing.lines().filter(|line| line.starts_with("B=")).collect::<Vec<_>>(), ["B=own"]);
+    assert_eq!(pod.output(&container("server", &server).shell("echo $HOSTNAME")).await?, "0.0.0.0");
     Ok(())
 }
 

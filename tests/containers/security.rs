@@ -15,6 +15,7 @@ with_each_runtime!(
     no_new_privileges_disarms_a_setuid_program,
     the_root_and_chosen_paths_are_read_only_or_masked,
     seccomp_is_the_default_profile_a_file_or_off,
+    the_default_profile_denies_crypto_and_vsock_sockets,
     a_protection_that_cannot_be_given_is_refused,
 );
 
@@ -83,6 +84,7 @@ async fn capabilities_are_added_and_dropped(rig: &mut Rig<'_>) -> Result<()> {
         (config(&["NET_ADMIN"], &["cap_chown"]), (USUAL_CAPABILITIES | 1 << 12) & !1),
         (config(&["NET_BIND_SERVICE"], &["ALL"]), 1 << 10),
         (config(&["ALL"], &["CHOWN"]), all & !1),
+        (config(&[], &["CAP_ALL"]), 0),
     ];
     for (config, expected) in cases {
         let status = pod.output(&config).await?;
@@ -161,6 +163,18 @@ async fn seccomp_is_the_default_profile_a_file_or_off(rig: &mut Rig<'_>) -> Resu
         own.capabilities.get_or_insert_default().add_capabilities = owned(&["SYS_ADMIN"]);
     });
     assert_eq!(pod.output(&admin).await?, "2 unshare mkdir");
+    Ok(())
+}
+
+async fn the_default_profile_denies_crypto_and_vsock_sockets(rig: &mut Rig<'_>) -> Result<()> {
+    let image = rig.install("perl", &Image::busybox()?.layer(Layer::default().program("perl", "bin/perl")?)).await?;
+    // Unix, IPv4, crypto, NFC and vsock. A family that the kernel lacks fails too, but not with EPERM.
+    let denied = r#"print join " ", grep { !socket(S, $_, 1, 0) && $! == 1 } 1, 2, 38, 39, 40"#;
+    let pod = rig.pod().await?;
+    for (kind, expected) in [(ProfileType::RuntimeDefault, "38 40"), (ProfileType::Unconfined, "")] {
+        let config = container("app", &image).command(&["perl", "-e", denied]);
+        assert_eq!(pod.output(&config.with(|config| config.security().seccomp = profile(kind, ""))).await?, expected);
+    }
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 use std::net::SocketAddr;
 
-use belay_lab::netns::reaches;
+use belay_lab::netns::{pin_of, reaches};
 use belay_lab::prelude::*;
 
 use crate::{crictl, pod_file};
@@ -20,8 +20,7 @@ fn pods_run_reach_each_other_stop_and_go() {
         let inspected: Value = serde_json::from_str(&crictl(&belay, format!("inspectp {db:.13}")).await?)?;
         assert_eq!(inspected["status"]["state"], "SANDBOX_READY");
         let ip = inspected["status"]["network"]["ip"].as_str().context("no address")?.parse()?;
-        let netns = |id: &str| belay.state.join(format!("pods/{id}/net"));
-        reaches(netns(&web), SocketAddr::new(ip, 5432), netns(&db), 5432)?;
+        reaches(pin_of(&web), SocketAddr::new(ip, 5432), pin_of(&db), 5432)?;
 
         crictl(&belay, format!("stopp {db:.13}")).await?;
         assert_eq!(crictl(&belay, "pods --quiet --state notready").await?, db);

@@ -188,11 +188,12 @@ async fn resize_in_place(stage: &Stage<'_>) -> Result<()> {
     eventually(async || same(stage.exec(&pod, LIMITS).await?, "100663296\n70000")).await
 }
 
-/// What `kubectl debug --target` makes.
+/// What `kubectl debug --target --profile sysadmin` makes, in a pod that was not privileged.
 async fn debug_container(stage: &Stage<'_>) -> Result<()> {
     let pod = stage.run(stage.pod("debugged")).await?;
     let command = ["readlink", "/proc/self/ns/pid"];
-    let debugger = json!({"name": "debug", "image": stage.busybox, "command": command, "targetContainerName": "main"});
+    let debugger = json!({"name": "debug", "image": stage.busybox, "command": command, "targetContainerName": "main",
+        "securityContext": {"privileged": true}});
     let change = json!({"spec": {"ephemeralContainers": [debugger]}});
     stage.cluster.patch(&format!("{}/ephemeralcontainers", pod.path()), &change).await?;
     let has_run = |pod: &Value| pod["status"]["ephemeralContainerStatuses"][0]["state"]["terminated"].is_object();

@@ -94,7 +94,7 @@ fn a_broken_first_file_is_named_with_the_position_and_never_skipped() {
             (r#"{"cniVersion": "1.0.0", "name": "new", "plugins": []}"#, "plugins"),
             (r#"{"cniVersion": "1.0.0", "name": "new", "plugins": [{"type": "../bin/bridge"}]}"#, "../bin/bridge"),
             (&whole.replace("gated-bridge", "not-installed"), "not-installed"),
-            (&whole.replace("host-local", "no-such-ipam"), "no-such-ipam"),
+            (&whole.replace("gated-bridge", "bridge").replace("host-local", "no-such-ipam"), "no-such-ipam"),
             (&format!("{whole}{}", " ".repeat(1 << 20)), "limit of 1024 KiB"),
         ] {
             fs::write(&file, text)?;

@@ -60,7 +60,7 @@ async fn network_is(cri: &Cri, ready: bool, words: &[&str]) -> Result<()> {
 
 /// A namespace pin or file of a sandbox.
 fn part(belay: &Daemon, id: &str, name: &str) -> PathBuf {
-    belay.state.join("pods").join(id).join(name)
+    if name == "net" { belay_lab::netns::pin_of(id) } else { belay.state.join("pods").join(id).join(name) }
 }
 
 /// Runs a script in a sandbox's network, IPC and UTS namespaces.

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cgroup;
 use crate::cni::Cni;
 use crate::node::on_disposable_machine;
 use crate::process::Process;
+use crate::{cgroup, netns};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -49,6 +49,7 @@ impl Census {
         for top in folders.iter().flat_map(|folder| entries(folder)) {
             census.add(Kind::File, files_below(&top, &mounts).iter().map(|file| file.display()));
         }
+        census.add(Kind::File, entries(netns::PINS.as_ref()).map(|pin| pin.display().to_string()));
         census.add(Kind::Mount, mounts.iter().map(|mount| mount.display()));
         census.add(Kind::Descriptor, daemon.into_iter().flat_map(descriptors).map(without_inode));
         census.add(Kind::Debt, cni.debts());

@@ -231,6 +231,7 @@ impl Daemon {
         for mount in mount_points()?.iter().rev().filter(is_the_runtimes) {
             let _ = umount2(mount, MntFlags::MNT_DETACH);
         }
+        left.names(Kind::File).filter(|file| file.starts_with(crate::netns::PINS)).try_for_each(fs::remove_file)?;
         let cgroups: Vec<&str> = left.names(Kind::Cgroup).collect();
         let remove = |dir: &&str| if Path::new(dir).exists() { fs::remove_dir(dir) } else { Ok(()) };
         eventually(async || Ok(cgroups.iter().rev().try_for_each(remove)?)).await?;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns};
@@ -14,6 +14,12 @@ use crate::wait::patience;
 
 /// The node's own network namespace.
 pub const NODE: &str = "/proc/self/ns/net";
+/// Where `ip netns` and the agents of CNI add-ons look for namespaces.
+pub const PINS: &str = "/var/run/netns";
+
+pub fn pin_of(sandbox: &str) -> PathBuf {
+    format!("{PINS}/belay-{sandbox}").into()
+}
 
 /// Runs `work` on a thread in the namespace at `netns`. A socket that it returns stays in that namespace.
 pub fn inside<T: Send>(netns: impl AsRef<Path>, work: impl FnOnce() -> std::io::Result<T> + Send) -> Result<T> {

@@ -37,10 +37,9 @@ static AVAILABLE: LazyLock<Capabilities> = LazyLock::new(|| {
 
 pub fn choose(security: &LinuxContainerSecurityContext) -> Result<LinuxCapabilities> {
     let asked = security.capabilities.clone().unwrap_or_default();
-    let has_all = |names: &[String]| names.iter().any(|name| name.eq_ignore_ascii_case("ALL"));
-    let named = |names: &[String]| {
-        names.iter().filter(|name| !name.eq_ignore_ascii_case("ALL")).map(|name| parse(name)).collect()
-    };
+    let is_all = |name: &String| ["ALL", "CAP_ALL"].iter().any(|all| name.eq_ignore_ascii_case(all));
+    let has_all = |names: &[String]| names.iter().any(is_all);
+    let named = |names: &[String]| names.iter().filter(|name| !is_all(name)).map(|name| parse(name)).collect();
     let [added, dropped, ambient]: [Result<Capabilities>; 3] =
         [&asked.add_capabilities, &asked.drop_capabilities, &asked.add_ambient_capabilities].map(|names| named(names));
     let (dropped, ambient) = (dropped?, ambient?);

@@ -87,8 +87,11 @@ fn refuse_what_cannot_be_given(plan: &Plan) -> Result<()> {
     if let Some(device) = plan.config.cdi_devices.first() {
         bail!(Unsupported, "CDI_devices: belay does not support CDI yet, and {:?} was asked for", device.name);
     }
-    let is_allowed = pod.is_some_and(|pod| pod.privileged);
-    ensure!(is_allowed || !security.privileged, Invalid, "a privileged container needs a privileged sandbox");
+    ensure!(
+        plan.pod.is_privileged || !security.privileged,
+        Invalid,
+        "a privileged container needs a privileged sandbox"
+    );
     let asked = plan.namespace_options().and_then(|options| options.userns_options.as_ref());
     let asked = asked.filter(|namespace| namespace.mode() != NamespaceMode::Node);
     ensure!(asked.is_none() || asked == pod_user_namespace(plan), Invalid, "userns_options differ from the sandbox's");

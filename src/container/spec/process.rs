@@ -27,10 +27,9 @@ pub fn environment(plan: &Plan) -> Result<Vec<String>> {
         "" => crate::host::hostname()?,
         named => named.to_owned(),
     };
-    let mut variables = vec![("PATH", DEFAULT_PATH)];
+    let mut variables = vec![("PATH", DEFAULT_PATH), ("HOSTNAME", &hostname)];
     variables.extend(plan.config.tty.then_some(("TERM", "xterm")));
     variables.extend(plan.image.config.env.iter().filter_map(|variable| variable.split_once('=')));
-    variables.push(("HOSTNAME", &hostname));
     for variable in &plan.config.envs {
         // An OCI spec is JSON, which cannot carry other bytes. The value may be a secret, so it is not shown.
         let value = str::from_utf8(&variable.value)

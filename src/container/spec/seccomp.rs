@@ -4,7 +4,7 @@ use std::path::Path;
 
 use nix::libc;
 use oci_spec::runtime::LinuxSeccompAction::{ScmpActAllow, ScmpActErrno};
-use oci_spec::runtime::LinuxSeccompOperator::{ScmpCmpEq, ScmpCmpMaskedEq, ScmpCmpNe};
+use oci_spec::runtime::LinuxSeccompOperator::{ScmpCmpEq, ScmpCmpLt, ScmpCmpMaskedEq};
 use oci_spec::runtime::{
     Arch, Capabilities, Capability, LinuxSeccomp, LinuxSeccompArgBuilder, LinuxSeccompBuilder, LinuxSeccompOperator,
     LinuxSyscall, LinuxSyscallBuilder,
@@ -18,6 +18,8 @@ use crate::base::text;
 use crate::ensure;
 use crate::host::fs;
 
+/// AF_MCTP.
+const LAST_SOCKET_FAMILY: i32 = 45;
 const FILE_LIMIT: u64 = 4 << 20;
 const NEW_NAMESPACES: libc::c_int = libc::CLONE_NEWNS
     | libc::CLONE_NEWUTS
@@ -73,8 +75,12 @@ fn default_profile(has: impl Fn(Capability) -> bool) -> Result<LinuxSeccomp> {
     let names: std::collections::BTreeSet<_> =
         syscalls::ALLOWED.iter().chain(gated).flat_map(|names| names.split_whitespace()).collect();
     let mut rules = vec![allow(names).build()?];
-    // vsock leads to the hypervisor, and knows no namespaces.
-    rules.push(allow_if("socket", ScmpCmpNe, libc::AF_VSOCK as u64)?);
+    // All but the kernel's crypto interface, and vsock, which leads to the hypervisor. They are listed because the
+    // filter compares 64 bits and the kernel reads 32, so "not equal" would let either through.
+    rules.push(allow_if("socket", ScmpCmpLt, libc::AF_ALG as u64)?);
+    for family in (libc::AF_ALG + 1..=LAST_SOCKET_FAMILY).filter(|family| *family != libc::AF_VSOCK) {
+        rules.push(allow_if("socket", ScmpCmpEq, family as u64)?);
+    }
     for personality in HARMLESS_PERSONALITIES {
         rules.push(allow_if("personality", ScmpCmpEq, personality)?);
     }
