@@ -1,5 +1,7 @@
 //! Generates the gRPC types from `proto/`. protox stands in for protoc.
 
+use protox::prost_reflect::prost_types::field_descriptor_proto::Type;
+
 /// The messages that records embed. Their field names are part of the stored format.
 const STORED: &[&str] = &[
     "ContainerMetadata",
@@ -22,9 +24,13 @@ const STORED: &[&str] = &[
     "UserNamespace",
 ];
 
+/// Their items are encoded ahead of time. On the wire, a message inside another is the same as its bytes.
+const LISTS: &[&str] =
+    &["ListContainersResponse", "ListPodSandboxResponse", "StreamContainersResponse", "StreamPodSandboxesResponse"];
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
-    let descriptors = protox::compile(["cri/services.proto"], ["proto"])?;
+    let mut descriptors = protox::compile(["cri/services.proto"], ["proto"])?;
     let admin = protox::compile(["belay/admin.proto"], ["proto"])?;
 
     let mut methods = Vec::new();
@@ -47,6 +53,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             format!(".runtime.v1.{message}"),
             "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]",
         );
+    }
+    let messages = descriptors.file.iter_mut().flat_map(|file| &mut file.message_type);
+    for list in messages.filter(|message| LISTS.contains(&message.name())) {
+        builder = builder.bytes(format!(".runtime.v1.{}", list.name()));
+        list.field[0].set_type(Type::Bytes);
+        list.field[0].type_name = None;
     }
     Ok(builder.compile_fds(descriptors)?)
 }

@@ -5,6 +5,7 @@ pub mod api;
 pub mod error;
 pub mod failpoint;
 pub mod id;
+pub mod listing;
 pub mod metrics;
 pub mod subject;
 pub mod task;

@@ -31,6 +31,7 @@ pub use self::spec::apparmor;
 use crate::base::api::{LinuxContainerResources, LinuxContainerUser, PodSandboxConfig};
 use crate::base::error::Result;
 use crate::base::id::{self, Id, Index};
+use crate::base::listing::Listing;
 use crate::base::{lock, subject};
 use crate::error;
 use crate::host::cgroup::{Cgroups, Parent, Tracker};
@@ -95,6 +96,7 @@ impl Containers {
 pub struct Container {
     pub id: Id,
     pub record: Record,
+    pub listing: Listing,
     all: Arc<Containers>,
     span: Span,
     status: watch::Sender<Status>,
@@ -140,6 +142,7 @@ impl Container {
         Arc::new(Self {
             id,
             record,
+            listing: Listing::default(),
             all: all.clone(),
             span,
             status: watch::Sender::new(status),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
@@ -29,11 +30,11 @@ impl Service {
         self.pods.containers.with_prefix(id).into_iter().filter(is_wanted)
     }
 
-    pub(super) fn containers(&self, filter: Option<ContainerFilter>) -> Vec<api::Container> {
+    pub(super) fn containers(&self, filter: Option<ContainerFilter>) -> Vec<Bytes> {
         let filter = filter.unwrap_or_default();
         let summary = |container: Arc<Container>| {
             let (record, state) = (&container.record, state_of(container.progress())?.into());
-            filter.state.is_none_or(|wanted| wanted.state == state).then(|| api::Container {
+            let describe = || api::Container {
                 id: container.id.to_string(),
                 pod_sandbox_id: record.sandbox.to_string(),
                 metadata: Some(record.metadata.clone()),
@@ -44,7 +45,8 @@ impl Service {
                 created_at: record.created_at,
                 labels: record.labels.clone(),
                 annotations: record.annotations.clone(),
-            })
+            };
+            filter.state.is_none_or(|wanted| wanted.state == state).then(|| container.listing.in_state(state, describe))
         };
         self.select_containers(&filter.id, &filter.pod_sandbox_id, &filter.label_selector).filter_map(summary).collect()
     }

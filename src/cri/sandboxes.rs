@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
@@ -23,11 +24,11 @@ impl Service {
             .filter(|sandbox| has_labels(&sandbox.record.config.labels, labels))
     }
 
-    pub(super) fn sandboxes(&self, filter: Option<PodSandboxFilter>) -> Vec<PodSandbox> {
+    pub(super) fn sandboxes(&self, filter: Option<PodSandboxFilter>) -> Vec<Bytes> {
         let filter = filter.unwrap_or_default();
         let summary = |sandbox: Arc<Sandbox>| {
             let (config, state) = (&sandbox.record.config, state_of(&sandbox).into());
-            filter.state.is_none_or(|wanted| wanted.state == state).then(|| PodSandbox {
+            let describe = || PodSandbox {
                 id: sandbox.id.to_string(),
                 metadata: config.metadata.clone(),
                 state,
@@ -35,7 +36,8 @@ impl Service {
                 labels: config.labels.clone(),
                 annotations: config.annotations.clone(),
                 runtime_handler: String::new(),
-            })
+            };
+            filter.state.is_none_or(|wanted| wanted.state == state).then(|| sandbox.listing.in_state(state, describe))
         };
         self.select_sandboxes(&filter.id, &filter.label_selector).filter_map(summary).collect()
     }

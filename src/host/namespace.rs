@@ -9,6 +9,7 @@ use nix::sched::CloneFlags;
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
+use super::fs::path_of;
 use super::sys;
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::error;
@@ -58,10 +59,14 @@ impl Namespace {
         }
     }
 
-    /// Pins this namespace of `process`, which is a pid or `thread-self`.
-    pub fn pin(self, process: impl std::fmt::Display, dir: &Path) -> Result<()> {
-        let (source, pin) = (format!("/proc/{process}/ns/{}", self.name()), self.pin_in(dir));
-        let bind = |_| Ok(mount(Some(source.as_str()), &pin, None::<&str>, MsFlags::MS_BIND, None::<&str>)?);
+    /// Pins this namespace of a process.
+    pub fn pin(self, pid: i32, dir: &Path) -> Result<()> {
+        self.pin_file(format!("/proc/{pid}/ns/{}", self.name()).as_ref(), dir)
+    }
+
+    fn pin_file(self, source: &Path, dir: &Path) -> Result<()> {
+        let pin = self.pin_in(dir);
+        let bind = |_| Ok(mount(Some(source), &pin, None::<&str>, MsFlags::MS_BIND, None::<&str>)?);
         File::create(&pin).and_then(bind).with_context(|| format!("pinning a namespace at {}", pin.display()))
     }
 
@@ -77,20 +82,34 @@ impl Namespace {
     /// Runs `work` inside the pinned namespace. Sockets that it opens stay there.
     pub fn visit<T: Send>(self, dir: &Path, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let pin = self.pin_in(dir);
-        on_spare_thread(|| {
+        let enter_and_work = || {
             let enter = |namespace| Ok(nix::sched::setns(namespace, self.flag())?);
             File::open(&pin).and_then(enter).with_context(|| format!("entering {}", pin.display()))?;
             work()
-        })
+        };
+        on_spare_thread(enter_and_work, || ()).0
     }
 }
 
 /// The thread ends with the work, so no later work can find itself in a pod's namespace.
-fn on_spare_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+fn on_spare_thread<T: Send, U>(
+    work: impl FnOnce() -> Result<T> + Send,
+    meanwhile: impl FnOnce() -> U,
+) -> (Result<T>, U) {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, work).context("starting a thread")?;
-        thread.join().unwrap_or_else(|_| Err(error!(Other, "a thread panicked")))
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work).context("starting a thread");
+        let other = meanwhile();
+        (thread.and_then(|thread| thread.join().unwrap_or_else(|_| Err(error!(Other, "a thread panicked")))), other)
     })
+}
+
+/// Namespaces that only these descriptors hold. They vanish when dropped, or with the daemon, and so need no record.
+pub struct Unpinned(Vec<(Namespace, File)>);
+
+impl Unpinned {
+    pub fn pin(self, dir: &Path) -> Result<()> {
+        self.0.iter().try_for_each(|(namespace, file)| namespace.pin_file(&path_of(file), dir))
+    }
 }
 
 /// New namespaces, and what to set in them.
@@ -104,20 +123,25 @@ pub struct Setup {
 
 impl Setup {
     /// Not for a user namespace, which a process with threads cannot make.
-    pub fn make_and_pin(&self, dir: &Path) -> Result<()> {
-        on_spare_thread(|| {
+    pub fn make_during<T>(&self, other_work: impl FnOnce() -> T) -> (Result<Unpinned>, T) {
+        let open = |&namespace: &Namespace| {
+            let path = format!("/proc/thread-self/ns/{}", namespace.name());
+            Ok((namespace, File::open(&path).context(&path)?))
+        };
+        let make = || {
             self.unshare()?;
-            self.pin("thread-self", dir)?;
-            self.apply()
-        })
+            self.apply()?;
+            self.namespaces.iter().map(open).collect::<Result<_>>().map(Unpinned)
+        };
+        on_spare_thread(make, other_work)
     }
 
     pub fn unshare(&self) -> Result<()> {
         nix::sched::unshare(self.namespaces.iter().map(|namespace| namespace.flag()).collect()).context("unshare")
     }
 
-    pub fn pin(&self, process: impl std::fmt::Display, dir: &Path) -> Result<()> {
-        self.namespaces.iter().try_for_each(|namespace| namespace.pin(&process, dir))
+    pub fn pin(&self, pid: i32, dir: &Path) -> Result<()> {
+        self.namespaces.iter().try_for_each(|namespace| namespace.pin(pid, dir))
     }
 
     /// To be called from inside.

@@ -84,9 +84,7 @@ impl Sandbox {
             self.blocking(move |this| this.file().append(&note)).await?;
             previous = Some(result);
         }
-        previous.as_ref().map_or(Ok(()), result::require_address)?;
-        ensure!(!self.token.is_cancelled(), Aborted, "cancelled");
-        tracker.dismiss().await
+        previous.as_ref().map_or(Ok(()), result::require_address)
     }
 
     /// A late DEL for an earlier sandbox of this name could undo our ADD, so its debt is settled first.
@@ -205,7 +203,7 @@ impl Sandbox {
         self.isolation.has_own(Namespace::Net)
     }
 
-    fn cni_tracker(&self) -> Tracker {
+    pub(super) fn cni_tracker(&self) -> Tracker {
         self.node().cgroups.tracker(&format!("{}-cni", self.id))
     }
 }

@@ -148,11 +148,20 @@ fn is_of_added_interface(sysctl: &str) -> bool {
 }
 
 impl Sandbox {
+    /// Making namespaces takes about as long as a sync, and acquires nothing until they are pinned. Blocks.
+    pub(super) fn prepare_namespaces_during<T>(&self, other_work: impl FnOnce() -> T) -> T {
+        if self.isolation.id_maps.is_some() {
+            return other_work();
+        }
+        let (unpinned, outcome) = self.isolation.setup.make_during(other_work);
+        *lock(&self.unpinned) = Some(unpinned);
+        outcome
+    }
+
     pub(super) async fn make_namespaces(self: &Arc<Self>) -> Result<()> {
         let Some(id_maps) = self.isolation.id_maps else {
-            return self
-                .blocking(|this| this.make_dir().and_then(|()| this.isolation.setup.make_and_pin(&this.dir())))
-                .await;
+            let unpinned = lock(&self.unpinned).take().ok_or_else(|| error!(Other, "none were prepared"))??;
+            return self.blocking(|this| this.make_dir().and_then(|()| unpinned.pin(&this.dir()))).await;
         };
         let monitor = self.launch(Order::UserNamespace(self.isolation.setup.clone())).await?;
         self.report_of(&monitor).await?;

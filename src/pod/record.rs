@@ -94,7 +94,17 @@ impl Sandbox {
         self.blocking(|this| this.set_progress(change)).await
     }
 
+    /// What the plugins have left running is spared from here on. Blocks.
+    pub(super) fn commit(&self) -> Result<()> {
+        if self.is_networked() {
+            self.cni_tracker().dismiss_now()?;
+        }
+        self.set_progress(|progress| progress.stage = Stage::Ready)
+    }
+
+    /// The first step of every teardown.
     pub(super) async fn mark_ending(self: &Arc<Self>) -> Result<()> {
+        *lock(&self.unpinned) = None;
         let stage = Stage::heading_for(self.view().goal);
         self.blocking(move |this| {
             this.try_set_progress(|progress| progress.stage = stage);

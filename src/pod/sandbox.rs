@@ -20,10 +20,12 @@ use super::trail::Trail;
 use crate::base::api::PodSandboxMetadata;
 use crate::base::error::Result;
 use crate::base::id::Id;
+use crate::base::listing::Listing;
 use crate::base::lock;
 use crate::container::{Container, Node, Pod};
 use crate::host::call::{Running, Witness};
 use crate::host::cgroup::{Parent, Tracker};
+use crate::host::namespace::Unpinned;
 use crate::host::process::Process;
 use crate::{ensure, error};
 
@@ -33,6 +35,7 @@ const LISTED_AFTER: Duration = Duration::from_secs(1);
 pub struct Sandbox {
     pub id: Id,
     pub record: Record,
+    pub listing: Listing,
     pub(super) all: Arc<Pods>,
     pub(super) span: Span,
     pub(super) isolation: Isolation,
@@ -44,6 +47,8 @@ pub struct Sandbox {
     pub(super) view: watch::Sender<View>,
     pub(super) progress: Mutex<Progress>,
     pub(super) parent: Mutex<Option<Parent>>,
+    /// Only between the first step and the pinning, or the teardown.
+    pub(super) unpinned: Mutex<Option<Result<Unpinned>>>,
     pub(super) init: Mutex<Option<Arc<Process>>>,
     pub(super) added: Mutex<Added>,
     pub(super) resources: Mutex<Option<Box<Resources>>>,
@@ -78,6 +83,7 @@ impl Sandbox {
         let sandbox = Self {
             id,
             record,
+            listing: Listing::default(),
             all: all.clone(),
             span,
             isolation,
@@ -87,6 +93,7 @@ impl Sandbox {
             view: watch::Sender::new(View::of(machine, unlisted_until)),
             progress: Mutex::new(Progress::NEW),
             parent: Mutex::default(),
+            unpinned: Mutex::default(),
             init: Mutex::default(),
             added: Mutex::default(),
             resources: Mutex::default(),
@@ -193,11 +200,15 @@ impl Sandbox {
         containers.iter().zip(results).try_for_each(named)
     }
 
-    pub(super) fn make_parent_cgroup(&self) -> Result<()> {
-        let Some(mut parent) = lock(&self.parent).clone() else { return Ok(()) };
-        self.node().cgroups.make_parent(&mut parent)?;
-        *lock(&self.parent) = Some(parent);
-        Ok(())
+    /// Unless it was there at the start: one that has vanished since is never brought back.
+    pub(super) async fn make_parent_cgroup(self: &Arc<Self>) -> Result<()> {
+        let Some(mut parent) = lock(&self.parent).clone().filter(Parent::was_missing) else { return Ok(()) };
+        self.blocking(move |this| {
+            this.node().cgroups.make_parent(&mut parent)?;
+            *lock(&this.parent) = Some(parent);
+            Ok(())
+        })
+        .await
     }
 
     pub(super) fn release_parent_cgroup(&self) -> Result<()> {

@@ -8,21 +8,21 @@ use std::sync::Arc;
 use futures_util::TryFutureExt;
 
 use super::Sandbox;
-use super::machine::{Stage, Step};
+use super::machine::Step;
 use super::trail::Verb;
 use crate::base::error::Result;
 
 impl Sandbox {
     pub(super) async fn acquire(self: &Arc<Self>, step: Step) -> Result<()> {
         match step {
-            Step::Record => self.blocking(Self::write_record).await,
-            Step::Cgroup => self.blocking(Self::make_parent_cgroup).await,
+            Step::Record => self.blocking(|this| this.prepare_namespaces_during(|| this.write_record())).await,
+            Step::Cgroup => self.make_parent_cgroup().await,
             Step::Namespaces => self.make_namespaces().await,
             Step::Files => self.blocking(Self::write_files).await,
             Step::Init => self.start_init().await,
             Step::Network => self.cni_add().and_then(|()| self.tune_interfaces()).await,
             Step::Containers => Ok(()),
-            Step::Commit => self.mark(|progress| progress.stage = Stage::Ready).await,
+            Step::Commit => self.blocking(Self::commit).await,
         }
     }
 

@@ -79,6 +79,10 @@ impl Driver {
 }
 
 impl Parent {
+    pub fn was_missing(&self) -> bool {
+        self.seen.is_empty()
+    }
+
     /// Whether a folder that was there at the start is gone, or is another one now.
     pub fn has_vanished(&self) -> bool {
         let is_gone = |(dir, inode): &(PathBuf, u64)| match fs::if_exists(dir.metadata()) {
@@ -159,11 +163,7 @@ impl Cgroups {
         dirs.filter_map(|dir| dir.metadata().ok().map(|found| (dir, found.ino()))).collect()
     }
 
-    /// Makes the parent unless it was there at the start: one that has vanished since is never brought back.
     pub fn make_parent(&self, parent: &mut Parent) -> Result<()> {
-        if !parent.seen.is_empty() {
-            return Ok(());
-        }
         let made = match parent.driver {
             Driver::Cgroupfs => Cgroup::new(hierarchies::auto(), &parent.path).map(drop).map_err(Into::into),
             Driver::Systemd => self.start_slice(&parent.path),

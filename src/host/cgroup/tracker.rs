@@ -78,7 +78,12 @@ impl Tracker {
 
     /// Removes it without harm to what a program left running on purpose, which moves up to `/belay`.
     pub async fn dismiss(&self) -> Result<()> {
-        let dir = self.dir.clone();
+        let this = self.clone();
+        blocking(move || this.dismiss_now()).await
+    }
+
+    /// Blocks.
+    pub fn dismiss_now(&self) -> Result<()> {
         let move_up = |dir: &Path| {
             for pid in members(dir)? {
                 // A process that has just ended cannot be moved, and need not be.
@@ -86,6 +91,6 @@ impl Tracker {
             }
             Ok(())
         };
-        blocking(move || remove(&dir, || move_up(&dir))).await
+        remove(&self.dir, || move_up(&self.dir))
     }
 }

@@ -13,6 +13,7 @@ use super::rows::{Row, Samples};
 use super::workload::{self, Meter};
 use crate::cluster::{Cluster, Manifest};
 use crate::node::Node;
+use crate::process::sh;
 use crate::rivals::Runtime;
 use crate::wait::within;
 
@@ -22,6 +23,8 @@ pub const WINDOW: Duration = Duration::from_secs(30);
 /// The runtimes are measured side by side. Each leaves a file in `meeting` when its pods are up, and waits for `party`.
 pub async fn measure(node: &Node, runtime: Runtime, meeting: &Path, party: usize) -> Result<Samples> {
     node.cni.install(&workload::network())?;
+    // kubelet sets a limit for each size of huge page, which fails under CRI-O where cgroup v1 has no such controller.
+    sh("[ ! -d /sys/kernel/mm/hugepages ] || mount -t tmpfs tmpfs /sys/kernel/mm/hugepages").await?;
     let cluster = Cluster::start(node).await?;
     let mut meter = Meter::start();
     let launcher = if runtime == Runtime::Belay { cluster.belay() } else { runtime.launcher(node).await? };

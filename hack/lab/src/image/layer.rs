@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use tar::{EntryType, Header};
 
@@ -103,15 +103,6 @@ impl Layer {
     /// Any bytes at all.
     pub fn raw(tar: Vec<u8>) -> Self {
         Self { tar, ..Self::default() }
-    }
-
-    /// All that is in a folder, with its owners, modes, links and extended attributes.
-    pub fn from_dir(root: &Path) -> Result<Self> {
-        let mut tar = std::process::Command::new("tar");
-        let output =
-            tar.args(["--create", "--numeric-owner", "--xattrs", "--sort=name", "-C"]).arg(root).arg(".").output()?;
-        ensure!(output.status.success(), "tar: {}", String::from_utf8_lossy(&output.stderr));
-        Ok(Self::raw(output.stdout))
     }
 
     /// The host's busybox with all its applets in /bin, and the users root, www (33, also in the group staff, 50) and
