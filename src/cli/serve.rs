@@ -1,5 +1,7 @@
 //! `belay serve`: start-up, recovery, serving and shutdown.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,6 +33,7 @@ const LAST_ANSWERS: Duration = Duration::from_secs(1);
 pub fn serve(settings: Settings) -> Result<()> {
     let (as_toml, config) = (settings.to_toml(), settings.config);
     ensure!(nix::unistd::geteuid().is_root(), Denied, "the daemon must run as root");
+    restart_with_a_lean_allocator();
     logging::start(config.log_format, config.log_filter.clone())?;
     let Config { root, state, .. } = &config;
     let _locks = [
@@ -43,7 +46,6 @@ pub fn serve(settings: Settings) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 
-    host::sys::share_one_heap();
     // The work is in system calls and child processes, which run on blocking threads. More workers would only idle.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
@@ -54,6 +56,20 @@ pub fn serve(settings: Settings) -> Result<()> {
     // Whatever a blocking thread is in the middle of, a crash could have interrupted as well.
     runtime.shutdown_background();
     served
+}
+
+/// glibc gives each thread a heap and a cache of freed memory, which grow for hours, and soon stops giving large blocks
+/// back. Our threads spend their time in the kernel and gain nothing by that. Only the environment can turn it all off.
+fn restart_with_a_lean_allocator() {
+    const VARIABLE: &str = "GLIBC_TUNABLES";
+    const LEAN: &str = "glibc.malloc.arena_max=1:glibc.malloc.tcache_count=0:glibc.malloc.mmap_threshold=1048576";
+    // A setuid program loses the variable, and would start for ever.
+    if std::env::var_os(VARIABLE).is_none()
+        && nix::unistd::getuid().is_root()
+        && let Ok(program) = std::env::current_exe()
+    {
+        let _ = Command::new(program).args(std::env::args_os().skip(1)).env(VARIABLE, LEAN).exec();
+    }
 }
 
 async fn run(config: Config, as_toml: String) -> Result<()> {

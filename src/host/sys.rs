@@ -233,13 +233,3 @@ pub fn start_writeback(file: &std::fs::File) {
     // SAFETY: the call takes no pointer, and the descriptor is open while `file` is borrowed.
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
-
-/// glibc gives each thread a heap of its own, up to eight a core, and each heap keeps its own high-water mark. Our
-/// threads come and go and spend their time in the kernel, so one heap is smaller and no slower.
-pub fn share_one_heap() {
-    // SAFETY: the call takes no pointer.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1)
-    };
-}
