@@ -2,6 +2,7 @@
 
 mod members;
 mod parent;
+mod systemd;
 mod tracker;
 mod usage;
 

@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use cgroups_rs::fs::{Cgroup, hierarchies};
-use cgroups_rs::systemd::{SystemdClient, utils::expand_slice};
+use cgroups_rs::systemd::utils::expand_slice;
 use serde::{Deserialize, Serialize};
 
-use super::members::{kill_members, members, remove};
+use super::members::{kill_members, remove};
+use super::systemd::{stop_unit, unit_name};
 use super::{Cgroups, Driver, TRACKERS, subtree};
 use crate::base::error::{Context, Result};
 use crate::base::id::Id;
@@ -117,10 +117,6 @@ impl Leaf {
     }
 }
 
-fn unit_name(cgroup: &Path) -> Option<&str> {
-    cgroup.file_name()?.to_str()
-}
-
 impl Cgroups {
     /// Notes how much of `path` exists, and so what `sandbox` may have to remove. Makes nothing.
     pub fn claim(&self, sandbox: &Id, path: PathBuf) -> Parent {
@@ -221,55 +217,6 @@ impl Cgroups {
         let nowhere = || Leaf { driver: Driver::Cgroupfs, path: container.to_string().into() };
         named(Driver::Cgroupfs).or_else(|| named(Driver::Systemd)).unwrap_or_else(nowhere)
     }
-
-    fn systemd_mount(&self) -> &Path {
-        self.v2().or(self.v1("name=systemd")).unwrap_or(self.primary())
-    }
-
-    fn start_slice(&self, path: &Path) -> Result<()> {
-        // cgroups-rs can only start a unit that has a process.
-        let (service, manager) = ("org.freedesktop.systemd1", "org.freedesktop.systemd1.Manager");
-        let bus = system_bus()?;
-        let request = (unit_name(path).unwrap_or("-.slice"), "replace");
-        bus.call_method(Some(service), "/org/freedesktop/systemd1", Some(manager), "StartUnit", &request)?;
-        await_job(|| self.systemd_mount().join(path).exists())
-    }
-
-    /// Stopping a slice stops all that is in it, so one that others have moved into is left.
-    fn stop_slice_if_empty(&self, path: &Path) -> Result<()> {
-        let dir = self.systemd_mount().join(path);
-        match unit_name(path) {
-            Some(slice) if subtree(&dir)?.len() <= 1 && members(&dir)?.is_empty() => {
-                stop_unit(slice)?;
-                // systemd removes the folder only if it knew the slice as active.
-                let _ = std::fs::remove_dir(&dir);
-                await_job(|| !dir.exists())
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-const SYSTEMD_PATIENCE: Duration = Duration::from_secs(30);
-
-pub(super) fn system_bus() -> Result<zbus::blocking::Connection> {
-    let bus = zbus::blocking::connection::Builder::system()?.method_timeout(SYSTEMD_PATIENCE).build();
-    bus.context("the systemd cgroup driver cannot reach the system bus; install and start dbus")
-}
-
-/// Also makes systemd forget a unit that has failed, as a scope does after an OOM kill.
-fn stop_unit(name: &str) -> Result<()> {
-    SystemdClient::new(name, Vec::new()).and_then(|unit| unit.stop()).with_context(|| format!("stopping {name}"))
-}
-
-/// systemd answers when it has queued a job, not when it has done it.
-fn await_job(is_done: impl Fn() -> bool) -> Result<()> {
-    let deadline = Instant::now() + SYSTEMD_PATIENCE;
-    while !is_done() {
-        ensure!(Instant::now() < deadline, TimedOut, "systemd did not finish the job within {SYSTEMD_PATIENCE:?}");
-        std::thread::sleep(Duration::from_millis(2));
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -33,7 +33,7 @@ impl Cgroups {
     /// Makes the cgroups that stay for good.
     pub fn prepare(&self) -> Result<()> {
         // Not fatal: running pods need no bus, and each later call connects afresh.
-        if let Some(Err(error)) = (self.driver == super::Driver::Systemd).then(super::parent::system_bus) {
+        if let Some(Err(error)) = (self.driver == super::Driver::Systemd).then(super::systemd::system_bus) {
             tracing::warn!("{error}");
         }
         [self.trackers_dir()].into_iter().chain(self.outside_unit()).try_for_each(|dir| fs::make_dir(&dir, 0o755))
