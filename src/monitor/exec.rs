@@ -22,17 +22,19 @@ use crate::{ensure, error};
 
 pub fn run(order: &ExecOrder, descriptors: Vec<OwnedFd>) -> Result<()> {
     let ended = supervise(order, descriptors);
-    if let Ok(code) = ended {
-        report(&Report::Exited(code), &[]);
-        // The daemon wakes on this core, and its answer need not wait for our tidying and our exit.
-        std::thread::yield_now();
-    }
     let _ = fs::remove_tree(&order.dir);
-    if ended.is_err() {
-        let us = std::process::id() as i32;
-        let is_descendant = |pid| pid != us && is_marked(pid, order.mark);
-        order.cgroups.iter().try_for_each(|dir| kill_members_if(dir, is_descendant))?;
-        reap(0);
+    match ended {
+        Ok(code) => {
+            report(&Report::Exited(code), &[]);
+            // The daemon wakes on this core, and its answer need not wait for our exit.
+            std::thread::yield_now();
+        }
+        Err(_) => {
+            let us = std::process::id() as i32;
+            let is_descendant = |pid| pid != us && is_marked(pid, order.mark);
+            order.cgroups.iter().try_for_each(|dir| kill_members_if(dir, is_descendant))?;
+            reap(0);
+        }
     }
     ended.map(drop)
 }
