@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
-use tonic::Code;
+use tonic::{Code, Status};
 
 use super::stage::Stage;
 use super::verdict::Grade::{Breach, Short};
@@ -265,11 +265,12 @@ impl Race<'_, '_> {
                 continue;
             }
             sleep(span * (round - 1) / ROUNDS).await;
-            let (removed, _) = tokio::join!(client.delete(&id), create);
-            let status = removed.as_ref().err().and_then(|error| error.downcast_ref::<tonic::Status>());
-            if status.is_some_and(|status| matches!(status.code(), Code::DeadlineExceeded | Code::Cancelled)) {
+            let (removed, created) = tokio::join!(client.delete(&id), create);
+            let statuses = [removed.as_ref().err().and_then(|error| error.downcast_ref()), created.as_ref().err()];
+            let has_hung = |status: &Status| matches!(status.code(), Code::DeadlineExceeded | Code::Cancelled);
+            if statuses.into_iter().flatten().any(has_hung) {
                 // Each further round could take as long.
-                self.verdict.expect(false, Short, "Stop or Remove can hang until its deadline");
+                self.verdict.expect(false, Short, "a call can hang until its deadline");
                 break;
             }
             let is_orphaned = cri.list_containers().await?.iter().any(|container| container.pod_sandbox_id == id);
