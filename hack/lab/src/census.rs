@@ -69,7 +69,11 @@ impl Census {
             let extra = count.saturating_sub(other.0.get(key).copied().unwrap_or(0));
             (extra > 0).then(|| (key.clone(), extra))
         };
+        // A process changes its name at each exec, which a container's may not have reached when `other` was taken.
+        let pid = |process: &str| process.split(' ').next().map(str::to_owned);
+        let known: BTreeSet<_> = other.names(Kind::Process).map(pid).collect();
         Self(self.0.iter().filter_map(extra).collect())
+            .keep(|kind, name| kind != Kind::Process || !known.contains(&pid(name)))
     }
 
     pub fn keep(mut self, wanted: impl Fn(Kind, &str) -> bool) -> Self {
