@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use super::Config;
 use super::digest::Digest;
 use super::platform::Platform;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::text::excerpt;
 use crate::{bail, ensure, error};
 
@@ -35,7 +35,11 @@ pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: 
 }
 
 fn from_json<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
-    serde_json::from_slice(bytes).map_err(|why| error!(Invalid, "malformed: {}", excerpt(why.to_string().as_bytes())))
+    serde_json::from_slice(bytes).map_err(malformed)
+}
+
+fn malformed(why: serde_json::Error) -> Error {
+    error!(Invalid, "malformed: {}", excerpt(why.to_string().as_bytes()))
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -145,7 +149,7 @@ impl Recipe {
         ensure!(matches!(&*platform.os, "linux" | ""), Invalid, "the image is for platform {platform}, not for Linux");
         // Go matches keys in any case, so images exist that say `user`. Missing that would run them as root.
         let folded = file.config.into_iter().flatten().map(|(key, value)| (key.to_ascii_lowercase(), value));
-        let run: Run = from_json(&serde_json::to_vec(&BTreeMap::from_iter(folded))?)?;
+        let run: Run = serde_json::from_value(folded.collect()).map_err(malformed)?;
         let config = Config {
             user: run.user.unwrap_or_default(),
             working_dir: run.working_dir.unwrap_or_default(),

@@ -17,14 +17,14 @@ use super::Image;
 use super::digest::Digest;
 use super::layer::{Intake, Traits};
 use super::manifest::{self, Descriptor, Document, Manifest, Recipe};
-use super::reference::{Reference, Version};
-use super::registry::{Endpoint, Repository};
+use super::reference::Reference;
+use super::registry::{Endpoint, Repository, Resolved};
 use super::store::{Lease, Origin, Scratch, Store};
 use crate::base::api::AuthConfig;
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
 use crate::base::lock;
-use crate::{bail, ensure, error, host};
+use crate::{bail, ensure, host};
 
 const DEEPEST_INDEX: usize = 4;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
@@ -53,18 +53,6 @@ impl Store {
     }
 }
 
-/// The manifests by which `reference` may have led to `image`.
-fn digests_of(image: &Image, reference: &Reference) -> Vec<Digest> {
-    let in_repository = |name: &String| {
-        let digest: Digest = name.split_once('@')?.1.parse().ok()?;
-        (reference.pinned_to(digest.clone()).to_string() == *name).then_some(digest)
-    };
-    match &reference.version {
-        Version::Digest(digest) => vec![digest.clone()],
-        Version::Tag(_) => image.repo_digests.iter().filter_map(in_repository).collect(),
-    }
-}
-
 #[derive(Clone)]
 struct Pull {
     store: Arc<Store>,
@@ -81,17 +69,13 @@ struct Layer {
 impl Pull {
     async fn run(self) -> Result<Arc<Image>> {
         let (store, reference) = (self.store.clone(), self.repository.reference.clone());
-        // Held from now on, since its manifest may never be fetched.
-        let stored = store.lease(&self.name).ok();
-        let known = stored.as_ref().map_or(Vec::new(), |(image, _)| digests_of(image, &reference));
-        let resolve = failpoint::around("pull.resolve", &self.name, self.repository.resolve(&known));
-        let (digest, document) = resolve.await.context("manifest")?;
-        let (image, lease) = match (document, stored) {
-            (None, stored) => stored.ok_or_else(|| error!(Other, "its manifest was not fetched"))?,
-            (Some(document), _) => match store.lease(&reference.pinned_to(digest.clone()).to_string()) {
-                Ok(known) => known,
-                Err(_) => self.fetch_image(self.descend(document).await?).await?,
-            },
+        let was_pulled = store.find(&self.name).is_ok_and(|image| image.is_some());
+        let stored = |digest: &Digest| store.lease(&reference.pinned_to(digest.clone()).to_string()).ok();
+        let resolve = failpoint::around("pull.resolve", &self.name, self.repository.resolve(was_pulled, &stored));
+        let (digest, resolved) = resolve.await.context("manifest")?;
+        let (image, lease) = match resolved {
+            Resolved::Stored(image) => image,
+            Resolved::New(document) => self.fetch_image(self.descend(document).await?).await?,
         };
         let publish = host::blocking(move || {
             let _lease = lease;

@@ -140,8 +140,12 @@ fn a_manifest_that_has_not_changed_is_not_fetched_again() {
         }
         registry.push("app", &new);
         assert_eq!((&*belay.pull(&name).await?, fetches()), (new.id(), 2));
+        let other_digest = Reply::new(200, "").header("Docker-Content-Digest", &new.manifest.digest);
+        let lie = registry.on("HEAD", Fault::Reply(other_digest));
+        assert_eq!((&*belay.pull(&format!("{name}@{}", old.manifest.digest)).await?, fetches()), (old.id(), 3));
+        drop(lie);
         let _no_head = registry.on("HEAD", Fault::Reply(Reply::new(405, "")));
-        assert_eq!((&*belay.pull(&name).await?, fetches()), (new.id(), 3));
+        assert_eq!((&*belay.pull(&name).await?, fetches()), (new.id(), 4));
         Ok(())
     })
 }

@@ -11,6 +11,8 @@ pub enum Scenario {
     Launch,
     /// PullImage.
     Pull,
+    /// PullImage of an image that is here already.
+    Repull,
     /// ExecSync.
     Exec,
     /// UpdateContainerResources, before a container's start and after.
@@ -23,6 +25,12 @@ pub enum Scenario {
     Recovery,
     /// A start after a reboot, which ended a running container.
     Reboot,
+}
+
+impl Scenario {
+    pub fn pulls(self) -> bool {
+        matches!(self, Self::Pull | Self::Repull)
+    }
 }
 
 /// What stays the same from one trial to the next.
@@ -54,7 +62,7 @@ impl Stage {
         belay.pull(&busybox).await?;
         belay.mark_baseline().await?;
         // A shared PID namespace brings the most steps.
-        let pod = if scenario == Scenario::Pull { pod("web").host_network() } else { pod("web").shared_pid() };
+        let pod = if scenario.pulls() { pod("web").host_network() } else { pod("web").shared_pid() };
         Ok((Self { scenario, pod, busybox, app }, belay))
     }
 
@@ -68,10 +76,11 @@ impl Stage {
         if self.scenario != Scenario::Create {
             start.sandbox = belay.run(&self.pod).await?;
         }
-        if !matches!(self.scenario, Scenario::Create | Scenario::Launch | Scenario::Pull) {
+        if !matches!(self.scenario, Scenario::Create | Scenario::Launch) && !self.scenario.pulls() {
             start.container = belay.launch(&start.sandbox, &self.pod, &container("app", &self.busybox)).await?;
         }
         match self.scenario {
+            Scenario::Repull => drop(belay.pull(&self.app).await?),
             Scenario::Resize => {
                 let later = container("later", &self.busybox);
                 start.unstarted = belay.create_container(&start.sandbox, &self.pod, &later).await?;
@@ -93,7 +102,7 @@ impl Stage {
         match self.scenario {
             Scenario::Create => drop(cri.run(&self.pod).await?),
             Scenario::Launch => drop(cri.launch(&start.sandbox, &self.pod, &container("app", &self.busybox)).await?),
-            Scenario::Pull => drop(cri.pull(&self.app).await?),
+            Scenario::Pull | Scenario::Repull => drop(cri.pull(&self.app).await?),
             Scenario::Exec => drop(cri.exec_sync(&start.container, &["true"], 0).await?),
             Scenario::Resize => {
                 // Lifting the quota is a step of its own.
@@ -127,6 +136,7 @@ impl Stage {
     /// Shows that a pull, however it ended, left its image whole or absent and does not spoil the next.
     pub async fn check_and_remove_image(&self, belay: &Daemon) -> Result<()> {
         if !belay.list_images().await?.iter().any(|image| image.repo_tags.iter().any(|tag| tag.contains("/app"))) {
+            ensure!(self.scenario == Scenario::Pull, "an image that was here is lost");
             belay.pull(&self.app).await?;
         }
         let reader = pod("reader").host_network();

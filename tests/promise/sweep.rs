@@ -45,6 +45,7 @@ sweeps! {
     create: Create, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     launch: Launch, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     pull: Pull, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    repull: Repull, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     exec: Exec, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     resize: Resize, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     retire: Retire, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
@@ -209,7 +210,7 @@ async fn settles(node: &Node, stage: &Stage, belay: &Daemon, start: &Start, endi
             })
             .await
         }
-        Scenario::Launch | Scenario::Pull | Scenario::Retire => is_whole(node, belay, start).await,
+        Scenario::Launch | Scenario::Pull | Scenario::Repull | Scenario::Retire => is_whole(node, belay, start).await,
         Scenario::Exec | Scenario::Resize | Scenario::Recovery => {
             ensure!(running_containers(belay, &start.sandbox).await? == [&*start.container], "the container is lost");
             is_whole(node, belay, start).await
@@ -231,7 +232,7 @@ async fn is_whole(node: &Node, belay: &Daemon, start: &Start) -> Result<()> {
 
 /// Removes what is listed. Anything else that the trial acquired shows in the census.
 async fn clear(stage: &Stage, belay: &Daemon) -> Result<()> {
-    if stage.scenario == Scenario::Pull {
+    if stage.scenario.pulls() {
         stage.check_and_remove_image(belay).await?;
     }
     belay.sweep_clean().await

@@ -27,6 +27,11 @@ pub struct Repository {
     received: Arc<AtomicU64>,
 }
 
+pub enum Resolved<T> {
+    Stored(T),
+    New(Document),
+}
+
 impl Repository {
     pub async fn open(reference: Reference, auth: Option<AuthConfig>, settings: &Settings) -> Result<Self> {
         let login = Login::new(auth.unwrap_or_default(), &reference.registry)?;
@@ -46,22 +51,31 @@ impl Repository {
         self.received.load(Relaxed)
     }
 
-    /// What the reference names. If that is one of `known`, it is not fetched: Docker Hub counts each fetch as a pull.
-    pub async fn resolve(&self, known: &[Digest]) -> Result<(Digest, Option<Document>)> {
+    /// What the reference names. If it `was_pulled` before, its digest is asked for first, since Docker Hub counts each
+    /// fetch of a manifest as a pull.
+    pub async fn resolve<T>(
+        &self,
+        was_pulled: bool,
+        stored: &impl Fn(&Digest) -> Option<T>,
+    ) -> Result<(Digest, Resolved<T>)> {
         let version = &self.reference.version;
+        let may_name = |digest: &Digest| !matches!(version, Version::Digest(wanted) if wanted != digest);
         self.first_success(matches!(version, Version::Tag(_)), |endpoint| async move {
             let path = format!("manifests/{version}");
-            if !known.is_empty()
-                && let Some(digest) = endpoint.peek(&path).await?.filter(|digest| known.contains(digest))
+            if was_pulled
+                && let Some(digest) = endpoint.peek(&path).await?.filter(may_name)
+                && let Some(image) = stored(&digest)
             {
-                return Ok((digest, None));
+                return Ok((digest, Resolved::Stored(image)));
             }
             let body = endpoint.document(&path).await?;
             let digest = match version {
                 Version::Tag(_) => Digest::of(&body),
                 Version::Digest(digest) => digest.verify(&body).map(|()| digest.clone())?,
             };
-            Ok((digest, Some(Document::parse(&body)?)))
+            let document = Document::parse(&body)?;
+            let resolved = stored(&digest).map_or(Resolved::New(document), Resolved::Stored);
+            Ok((digest, resolved))
         })
         .await
     }
