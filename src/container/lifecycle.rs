@@ -1,5 +1,6 @@
 //! Start, exit, stop and removal. Each runs on a task of its own, so a caller's going cuts nothing short.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -66,9 +67,12 @@ impl Container {
     }
 
     async fn launch(self: &Arc<Self>) -> Result<(Run, Option<Process>)> {
-        // Synced, or after a power cut a container that had run would look as if it never had.
-        self.effect("container.launch-mark", |this| Ok(this.file().set_progress(&Progress::Launched)?.sync_data()?))
-            .await?;
+        let mark = self.effect("container.launch-mark", |this| {
+            // Synced, or after a power cut a container that had run would look as if it never had.
+            this.file().set_progress(&Progress::Launched)?.sync_data()?;
+            Ok(this.runtime_copy())
+        });
+        let copy = mark.await?;
         let (cgroups, record) = (&self.node().cgroups, &self.record);
         let order = Order::Container(ContainerOrder {
             id: self.id.clone(),
@@ -81,7 +85,7 @@ impl Container {
             oom_counter: cgroups.oom_counter(&record.cgroup),
         });
         let (run, monitor) = failpoint::around("container.launch", &self.id, async {
-            let (tracker, copy) = (self.tracker(), self.runtime_copy());
+            let (tracker, copy) = (self.tracker(), copy.as_ref().map(AsFd::as_fd));
             let monitor = Monitor::launch(&self.node().monitor, &self.id, &tracker, order, copy.as_slice()).await?;
             let halted = async {
                 self.halt.cancelled().await;

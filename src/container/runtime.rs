@@ -1,8 +1,8 @@
 //! Choosing the OCI runtime, and the calls that the daemon makes itself.
 
 use std::ffi::OsString;
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::warn;
@@ -25,7 +25,7 @@ pub struct OciRuntime {
     /// The first line of its `--version`.
     pub version: String,
     /// Only of crun, which is small, and would otherwise make one for each call.
-    copy: Option<SealedCopy>,
+    copy: Option<Arc<SealedCopy>>,
 }
 
 impl OciRuntime {
@@ -70,15 +70,15 @@ fn ask_version(program: &Path) -> Result<String> {
 }
 
 /// The host may forbid running from memory, and a program may look for its libraries beside itself.
-fn working_copy(program: &Path) -> Option<SealedCopy> {
+fn working_copy(program: &Path) -> Option<Arc<SealedCopy>> {
     let copy = SealedCopy::of(program).ok()?;
-    ask_version(&path_of(copy.in_place_of(program)?)).is_ok().then_some(copy)
+    ask_version(&path_of(&copy)).is_ok().then(|| Arc::new(copy))
 }
 
 impl Container {
-    /// Goes with each order to a monitor that calls the runtime.
-    pub(super) fn runtime_copy(&self) -> Option<BorrowedFd<'_>> {
-        self.node().runtime.copy.as_ref()?.in_place_of(&self.record.runtime.path)
+    /// Goes with each order to a monitor that calls the runtime. Blocks.
+    pub(super) fn runtime_copy(&self) -> Option<Arc<SealedCopy>> {
+        self.node().runtime.copy.clone().filter(|copy| copy.is_of(&self.record.runtime.path))
     }
 
     pub(super) fn runtime_call<'a>(&self, verb: &[&str], tracker: &'a Tracker) -> Call<'a> {

@@ -40,9 +40,14 @@ impl SealedCopy {
         Ok(Self { copy, original: program.to_owned(), version })
     }
 
-    /// `None` for another program, and once this one has been upgraded or removed.
-    pub fn in_place_of(&self, program: &Path) -> Option<BorrowedFd<'_>> {
-        let is_same = program == self.original && program.metadata().is_ok_and(|now| version_of(&now) == self.version);
-        is_same.then(|| self.copy.as_fd())
+    /// False for another program, and once this one has been upgraded or removed.
+    pub fn is_of(&self, program: &Path) -> bool {
+        program == self.original && program.metadata().is_ok_and(|now| version_of(&now) == self.version)
+    }
+}
+
+impl AsFd for SealedCopy {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.copy.as_fd()
     }
 }

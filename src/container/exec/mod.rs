@@ -144,9 +144,9 @@ impl Container {
             std::fs::create_dir(&folder)
                 .and_then(|()| std::fs::write(folder.join(PROCESS_FILE), json))
                 .context(folder.display())?;
-            Ok(process.oom_score_adj())
+            Ok((process.oom_score_adj(), this.runtime_copy()))
         });
-        let oom_score_adj = prepare.await?;
+        let (oom_score_adj, copy) = prepare.await?;
 
         let (pipes, stdio) = Ends::pipes(exec.stdin)?;
         let (node, tracker) = (self.node(), self.tracker());
@@ -160,7 +160,7 @@ impl Container {
             cgroups,
             oom_score_adj,
         });
-        let descriptors = [&stdio.each_ref().map(AsFd::as_fd), self.runtime_copy().as_slice()].concat();
+        let descriptors = [&stdio.each_ref().map(AsFd::as_fd), copy.as_ref().map(AsFd::as_fd).as_slice()].concat();
         let launch = Monitor::launch(&node.monitor, &self.id, &tracker, order, &descriptors);
         Ok((failpoint::around("exec.launch", &self.id, launch).await?, pipes))
     }
