@@ -131,19 +131,20 @@ impl Owner {
 
     fn start(&mut self, verb: Verb, step: Step) {
         let sandbox = self.sandbox.clone();
-        lock(&sandbox.trail).begin(verb, step, sandbox.has_work(verb, step));
+        let has_work = sandbox.has_work(verb, step);
+        lock(&sandbox.trail).begin(verb, step, has_work);
         self.retry_at = None;
         self.work = Some(Box::pin(async move {
+            if !has_work {
+                return (verb, step, Ok(()));
+            }
             let (id, name, began) = (&sandbox.id, step.name(), Instant::now());
             let result = match verb {
-                _ if !sandbox.needs(step) => Ok(()),
                 Verb::Acquire => failpoint::around(format!("sandbox.{name}"), id, sandbox.acquire(step)).await,
                 Verb::Release => failpoint::around(format!("sandbox.release-{name}"), id, sandbox.release(step)).await,
             };
-            if sandbox.has_work(verb, step) {
-                let action = if verb == Verb::Acquire { "acquire" } else { "release" };
-                metrics::record(|metrics| metrics.step(action, name, began.elapsed()));
-            }
+            let action = if verb == Verb::Acquire { "acquire" } else { "release" };
+            metrics::record(|metrics| metrics.step(action, name, began.elapsed()));
             (verb, step, result)
         }));
     }
