@@ -6,10 +6,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
-use tonic::{Code, Status};
 
 use super::stage::Stage;
 use super::verdict::Grade::{Breach, Short};
@@ -265,14 +264,11 @@ impl Race<'_, '_> {
                 continue;
             }
             sleep(span * (round - 1) / ROUNDS).await;
-            let (removed, created) = tokio::join!(client.delete(&id), create);
-            let statuses = [removed.as_ref().err().and_then(|error| error.downcast_ref()), created.as_ref().err()];
-            let has_hung = |status: &Status| matches!(status.code(), Code::DeadlineExceeded | Code::Cancelled);
-            if statuses.into_iter().flatten().any(has_hung) {
+            let Ok((removed, _)) = timeout(prompt(), join(client.delete(&id), create)).await else {
                 // Each further round could take as long.
-                self.verdict.expect(false, Short, "a call can hang until its deadline");
+                self.verdict.expect(false, Short, "a call can hang");
                 break;
-            }
+            };
             let is_orphaned = cri.list_containers().await?.iter().any(|container| container.pod_sandbox_id == id);
             self.verdict.expect(removed.is_ok(), Short, "Remove can fail");
             self.verdict.expect(removed.is_err() || !is_orphaned, Short, "a container can outlive its pod");
