@@ -44,7 +44,7 @@ pub struct Config {
     /// Mirrors and certificates, as HOST/hosts.toml
     #[arg(long, value_name = "DIR", value_parser = path, default_value = "/etc/belay/certs.d")]
     pub registry_config_dir: PathBuf,
-    /// How long a registry may be silent before a pull tries again; 0 means for ever
+    /// How long a registry may be silent before a pull gives that host up; 0 means for ever
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "60")]
     pub pull_stall_timeout: Duration,
     /// Lets belay end the slow create or pull of a deleted pod; kubelet's own file is enough; off if unset

@@ -65,6 +65,20 @@ fn a_silent_registry_ends_the_pull_and_the_retry_works() {
 }
 
 #[test]
+fn a_stall_timeout_of_zero_waits() {
+    on_node(async |node| {
+        let belay = node.launcher().flag("--pull-stall-timeout", "0").start().await?;
+        let (registry, image) = (Registry::start(node).await?, small(&["a", "b"]));
+        let mut stall = registry.on_first(1, &image.layers[1].digest, Fault::Stall(30_000));
+        let pull = belay.pull(&registry.push("app", &image));
+        stall.reached().await?;
+        drop(stall);
+        assert_eq!(pull.await?, image.id());
+        Ok(())
+    })
+}
+
+#[test]
 fn neither_a_slow_download_nor_a_slow_unpack_is_a_stall() {
     on_node(async |node| {
         let root = node.dir.join("slow");

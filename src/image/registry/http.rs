@@ -82,7 +82,9 @@ pub struct Http {
 }
 
 impl Http {
+    /// A timeout of zero is none.
     pub fn new(host: Host, stall_timeout: Duration) -> Self {
+        let stall_timeout = if stall_timeout.is_zero() { Duration::MAX } else { stall_timeout };
         Self { host, stall_timeout, clients: Default::default(), has_answered: false.into(), is_plain: false.into() }
     }
 
