@@ -73,7 +73,7 @@ need_toolchain() {
     found=$(cargo --version 2>/dev/null | cut -d' ' -f2) || true
     if printf '%s\n' "$wanted" "${found:-0}" | sort --version-sort --check=quiet; then return; fi
     if have rustup; then
-        rustup toolchain install "$wanted" --profile minimal --component clippy,rustfmt
+        rustup toolchain install "$wanted" --profile minimal --component clippy,rustfmt >&2
         export RUSTUP_TOOLCHAIN=$wanted
     elif have micromamba; then
         need_conda rust "rust>=$wanted"
