@@ -16,6 +16,7 @@ mod spec;
 pub mod stats;
 mod update;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
@@ -29,7 +30,7 @@ pub use self::record::{Note, Record};
 use self::runtime::OciRuntime;
 pub use self::spec::apparmor;
 use crate::base::api::{LinuxContainerResources, LinuxContainerUser, PodSandboxConfig};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::id::{self, Id, Index};
 use crate::base::listing::Listing;
 use crate::base::{lock, subject};
@@ -73,11 +74,13 @@ pub struct Pod {
 pub struct Containers {
     node: Arc<Node>,
     index: Mutex<Index<Container>>,
+    /// For each sandbox with a container whose record could not be read, the reason.
+    unread: Mutex<HashMap<Id, Error>>,
 }
 
 impl Containers {
     pub fn new(node: Arc<Node>) -> Arc<Self> {
-        Arc::new(Self { node, index: Mutex::default() })
+        Arc::new(Self { node, index: Mutex::default(), unread: Mutex::default() })
     }
 
     pub fn find(&self, prefix: &str) -> Result<Arc<Container>> {

@@ -38,6 +38,12 @@ pub struct Record {
     pub cgroup: Leaf,
 }
 
+/// What a record of any format says, so that an earlier release knows which sandbox it must not tear down.
+#[derive(Deserialize)]
+pub(super) struct Membership {
+    pub sandbox: Id,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Note {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tracing::{Instrument, Span, error, warn};
 
-use super::record::Note;
+use super::record::{Membership, Note};
 use super::{Container, Containers, Ending, Progress, Record};
 use crate::base::error::{Kind, Result};
 use crate::base::id::Id;
@@ -30,6 +30,9 @@ impl Containers {
                 Err(error) => {
                     error!(container_id = %id, "leaving a container alone, and keeping every layer for it: {error}");
                     all_layers_known = false;
+                    if let Ok(Membership { sandbox }) = file.peek() {
+                        lock(&self.unread).insert(sandbox, error);
+                    }
                 }
             }
         }
@@ -37,6 +40,11 @@ impl Containers {
             self.node.images.finish_recovery();
         }
         Ok(())
+    }
+
+    /// Fails if the sandbox has a container that this daemon cannot read, and so cannot stop.
+    pub fn ensure_all_read(&self, sandbox: &Id) -> Result<()> {
+        lock(&self.unread).get(sandbox).cloned().map_or(Ok(()), Err)
     }
 
     fn adopt(

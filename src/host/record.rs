@@ -96,6 +96,12 @@ impl RecordFile {
         parse(&std::fs::read(&self.0).context(self.0.display())?).context(self.0.display())
     }
 
+    /// Reads the part of the intent that is the same in every format.
+    pub fn peek<I: DeserializeOwned>(&self) -> Result<I> {
+        let text = std::fs::read(&self.0).context(self.0.display())?;
+        Ok(from_line::<Versioned<I>>(text.split(|&byte| byte == b'\n').nth(1).unwrap_or_default())?.intent)
+    }
+
     /// Keeps a damaged record for a person to look at. The original still stands for whatever it had acquired, and
     /// its teardown will write to it.
     pub fn set_aside(&self, damaged_dir: &Path) -> Result<PathBuf> {

@@ -13,26 +13,22 @@ mod runtime;
 mod sandbox;
 
 use std::io::{IoSlice, stdin};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::process::ExitCode;
 
 use self::protocol::{Order, Report};
 use crate::base::error::{Kind, Result};
-use crate::ensure;
-use crate::host::channel;
+use crate::host::channel::{self, Packet};
+use crate::{ensure, error};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn main() -> ExitCode {
-    let Ok((order, mut descriptors)) = receive() else {
-        eprintln!("belay-monitor {}: only belay starts this program", env!("CARGO_PKG_VERSION"));
+    let Some(order) = channel::receive(stdin()).ok().filter(|packet| !packet.bytes.is_empty()) else {
+        eprintln!("belay-monitor {VERSION}: only belay starts this program");
         return ExitCode::from(2);
     };
-    let done = match order {
-        Order::Container(order) => container::run(&order, descriptors.pop()),
-        Order::Exec(order) => exec::run(&order, descriptors),
-        Order::UserNamespace(setup) => sandbox::make_user_namespace(&setup),
-        Order::Init { dir, namespaces } => sandbox::start_init(&dir, &namespaces),
-    };
-    match done {
+    match obey(order) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             report(&Report::Failed { invalid: error.kind == Kind::Invalid, message: error.message }, &[]);
@@ -41,9 +37,16 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn receive() -> Result<(Order, Vec<OwnedFd>)> {
-    let packet = channel::receive(stdin())?;
-    Ok((serde_json::from_slice(&packet.bytes)?, packet.descriptors))
+fn obey(Packet { bytes, mut descriptors }: Packet) -> Result<()> {
+    let unknown = |why| error!(Other, "belay-monitor {VERSION} is from another release than the daemon: {why}");
+    let order = serde_json::from_slice(&bytes).map_err(unknown)?;
+    drop(bytes);
+    match order {
+        Order::Container(order) => container::run(&order, descriptors.pop()),
+        Order::Exec(order) => exec::run(&order, descriptors),
+        Order::UserNamespace(setup) => sandbox::make_user_namespace(&setup),
+        Order::Init { dir, namespaces } => sandbox::start_init(&dir, &namespaces),
+    }
 }
 
 /// The daemon may be gone, which is no reason to stop.

@@ -1,6 +1,7 @@
 //! What the daemon and a monitor say to each other.
 //!
-//! A container's monitor outlives upgrades, so [`Progress`], [`Request`] and [`Reply`] may only ever be added to.
+//! All of this may only ever be added to, with a default for each new field, and descriptors keep their order. A
+//! container's monitor outlives upgrades, and until its restart an old daemon starts monitors from the new file.
 
 use std::path::PathBuf;
 

@@ -30,6 +30,7 @@ pub struct Isolation {
 }
 
 impl Isolation {
+    /// Recovery calls this too, and takes a refusal for damage. A new rule for requests goes in `cri::validate`.
     pub fn of(config: &PodSandboxConfig) -> Result<Self> {
         let options = config.namespace_options().cloned().unwrap_or_default();
         let mode = |name: &str, value: i32| match NamespaceMode::try_from(value) {

@@ -171,6 +171,8 @@ impl Sandbox {
 
     pub(super) fn for_containers(&self) -> Result<Pod> {
         self.ensure_ready()?;
+        // kubelet does not see such a container, and would start its twin.
+        self.all.containers.ensure_all_read(&self.id)?;
         Ok(Pod {
             id: self.id.clone(),
             span: self.span.clone(),
@@ -197,7 +199,8 @@ impl Sandbox {
         let named = |(container, result): (&Arc<Container>, Result<()>)| {
             result.map_err(|e| e.within(format!("container {}", container.id.short())))
         };
-        containers.iter().zip(results).try_for_each(named)
+        containers.iter().zip(results).try_for_each(named)?;
+        self.all.containers.ensure_all_read(&self.id)
     }
 
     /// Unless it was there at the start: one that has vanished since is never brought back.

@@ -1,6 +1,10 @@
 //! What a release stored opens whole in every later one. Each `format-N` folder is a root as that format has it, after a
 //! reboot. Those files are never edited.
 
+mod later;
+mod names;
+mod shapes;
+
 use belay_lab::api::{ContainerState, Mount, PodSandboxState, Signal};
 use belay_lab::prelude::*;
 use belay_lab::request::image_spec;
