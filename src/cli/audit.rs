@@ -25,10 +25,10 @@ fn describe(AuditReport { leaks, foreign }: &AuditReport) -> Page {
         vec![plain(&leak.kind), plain(short(&leak.id)), plain(&leak.name), state]
     };
     let other = |other: &Foreign| {
-        let (id, state) = match (&*other.id, &*other.owner) {
-            ("", _) => ("-", "left alone: it names no owner"),
-            (id, "other-belay") => (id, "left alone: made by a belay with another root"),
-            (id, _) => (id, "left alone: not made by belay"),
+        let (id, state) = match (other.id.as_deref(), &*other.owner) {
+            (None, _) => ("-", "left alone: it names no owner"),
+            (Some(id), "other-belay") => (id, "left alone: made by a belay with another root"),
+            (Some(id), _) => (id, "left alone: not made by belay"),
         };
         vec![plain(&other.kind), plain(short(id)), plain(&other.name), plain(state)]
     };

@@ -85,7 +85,7 @@ fn refusal(socket: &Path, status: &Status) -> Error {
         return error!(Unavailable, "the connection to {path} was lost ({said}); {LOOK_AT_IT}");
     }
     match status.code() {
-        Code::Unimplemented => error!(Unavailable, "what answers on {path} is not belay, or is an older belay"),
+        Code::Unimplemented => error!(Unsupported, "what answers on {path} is not belay, or is an older belay"),
         Code::PermissionDenied => error!(Denied, "{said}; run this again with sudo"),
         Code::NotFound => error!(NotFound, "{said}"),
         Code::Unavailable => error!(Unavailable, "{said}"),

@@ -128,8 +128,9 @@ enum Tool {
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(flags) => {
-            // The other codes are about reaching a daemon.
-            flags.resolve().and_then(serve::serve).map(|()| true).map_err(|error| error.with_kind(Kind::Other))
+            // Only a lack of rights has a code of its own here. The others are about reaching a daemon.
+            let served = || flags.resolve().and_then(serve::serve).map_err(|error| error.with_kind(Kind::Other));
+            serve::ensure_root().and_then(|()| served()).map(|()| true)
         }
         Command::Tool(tool) => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();

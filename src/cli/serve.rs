@@ -30,9 +30,13 @@ use crate::{cri, ensure, image, kube, monitor, stream};
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
+pub fn ensure_root() -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), Denied, "only root may run the daemon; run this again with sudo");
+    Ok(())
+}
+
 pub fn serve(settings: Settings) -> Result<()> {
     let (as_toml, config) = (settings.to_toml(), settings.config);
-    ensure!(nix::unistd::geteuid().is_root(), Denied, "the daemon must run as root");
     restart_with_a_lean_allocator();
     logging::start(config.log_format, config.log_filter.clone())?;
     let Config { root, state, .. } = &config;

@@ -27,9 +27,10 @@ impl Admin for Service {
     }
 
     async fn abandon(&self, request: Request<AbandonRequest>) -> Reply<Explanation> {
-        let sandbox = self.pods.sandbox(&self.pods.explain(&request.get_ref().pod)?.pod.unwrap_or_default().id)?;
+        let Explanation { pod, namesakes, .. } = self.pods.explain(&request.get_ref().pod)?;
+        let sandbox = self.pods.sandbox(&pod.unwrap_or_default().id)?;
         sandbox.abandon().await?;
-        reply(sandbox.explain())
+        reply(Explanation { namesakes, ..sandbox.explain() })
     }
 
     async fn audit(&self, request: Request<AuditRequest>) -> Reply<AuditReport> {

@@ -46,6 +46,7 @@ impl Sandbox {
             ..Default::default()
         };
         let note = json!({
+            "format": 1,
             "id": self.id,
             "pod": self.metadata(),
             "at": given_up.at,

@@ -57,7 +57,8 @@ impl Pods {
                 id => {
                     let (kind, name) = thing.label();
                     let maker = if id.is_some() { "other-belay" } else { "unknown" };
-                    report.foreign.push(Foreign { kind: kind.into(), name, id: owner, owner: maker.into() });
+                    let id = Some(owner).filter(|owner| !owner.is_empty());
+                    report.foreign.push(Foreign { kind: kind.into(), name, id, owner: maker.into() });
                 }
             }
         }

@@ -144,7 +144,7 @@ impl Sandbox {
 
     /// The plugins that have been started.
     fn creditors(&self) -> Vec<String> {
-        let Some(attachment) = &self.record.attachment else { return vec!["(unknown: the record is damaged)".into()] };
+        let Some(attachment) = &self.record.attachment else { return vec!["(unknown)".into()] };
         let owed = lock(&self.progress).owed;
         attachment.network.plugins.iter().take(owed).map(|plugin| type_of(plugin).into()).collect()
     }

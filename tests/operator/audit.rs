@@ -114,6 +114,19 @@ fn nothing_is_taken_for_a_leak_while_pods_come_and_go() {
 }
 
 #[test]
+fn a_lease_that_names_nobody_is_left_alone_and_has_no_id() {
+    on_node(async |node| {
+        let (_belay, lease) = (node.belay().await?, node.cni.lease_dir.join("lab/10.88.7.8"));
+        fs::create_dir_all(node.cni.lease_dir.join("lab"))?;
+        fs::write(&lease, "")?;
+        says("belay audit --fix", 0, &["10.88.7.8", "names no owner"]).await?;
+        let expected = json!([{"kind": "lease", "name": lease, "id": null, "owner": "unknown"}]);
+        assert_eq!(json_of("belay audit", 0).await?["foreign"], expected);
+        Ok(())
+    })
+}
+
+#[test]
 fn a_record_from_a_later_release_still_holds_what_it_made() {
     on_node(async |node| {
         let mut belay = node.belay().await?;

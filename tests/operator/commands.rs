@@ -16,7 +16,7 @@ fn without_a_daemon_or_without_rights_each_says_what_to_do() {
         let mut belay = node.belay().await?;
         // By way of a descriptor, since the build may lie where only root can go.
         let as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups /proc/self/fd/3 3<\"$(which belay)\"";
-        for command in OF_THE_DAEMON {
+        for command in OF_THE_DAEMON.iter().chain(&["serve"]) {
             says(format!("{as_nobody} {command}"), 6, &["only root", "sudo"]).await?;
         }
         says(format!("chmod 666 /run/belay/belay.sock; {as_nobody} pods"), 6, &["only root", "sudo"]).await?;

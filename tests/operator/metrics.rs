@@ -1,5 +1,7 @@
 //! `--metrics-address`.
 
+use std::collections::BTreeSet;
+
 use belay_lab::prelude::*;
 
 use crate::{debtor, says};
@@ -79,10 +81,10 @@ fn they_follow_what_happens_and_promtool_accepts_them() {
         assert!(value("sandbox_step_duration_seconds_sum{action=\"acquire\",step=\"network\"}").await? > age / 100.0);
         sh(&check).await?;
 
-        let manual = include_str!("../../docs/operating.md");
-        for name in sh(format!("{SCRAPE} | awk '$2 == \"TYPE\" {{ print $3 }}'")).await?.lines() {
-            assert!(manual.contains(&format!("`{name}`")), "{name} is not in docs/operating.md");
-        }
+        let rows = include_str!("../../docs/operating.md").lines().filter(|row| row.starts_with("| `belay_"));
+        let documented: BTreeSet<_> = rows.filter_map(|row| row.split('`').nth(1)).collect();
+        let served = sh(format!("{SCRAPE} | awk '$2 == \"TYPE\" {{ print $3 }}'")).await?;
+        assert_eq!(served.lines().collect::<BTreeSet<_>>(), documented);
         Ok(())
     })
 }
