@@ -1,6 +1,13 @@
 # shellcheck shell=bash disable=SC2154
 # The host's side of the virtual machine: its image, the folder that it shares with us, and booting it.
 
+layout=${BELAY_VM_CGROUPS:-v2}
+case $layout in
+    v2) boot_flag= ;;
+    hybrid) boot_flag=systemd.unified_cgroup_hierarchy=0 ;;
+    *) die "BELAY_VM_CGROUPS takes v2 or hybrid" ;;
+esac
+
 # Sets $image, and builds it if the recipe or its settings have changed.
 need_image() {
     local cache=${XDG_CACHE_HOME:-$HOME/.cache}/belay recipe
@@ -65,7 +72,7 @@ boot() {
     setpriv --pdeathsig KILL qemu-system-x86_64 "${accelerator[@]}" -smp "${BELAY_VM_CPUS:-2}" -m 3G \
         -nodefaults -display none -nic none -no-reboot -device virtio-rng-pci \
         -kernel "$image/kernel" -initrd "$image/initramfs" -serial "file:$results/console" \
-        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests" \
+        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests $boot_flag" \
         -drive "file=${image//,/,,}/disk,format=raw,if=virtio,snapshot=on" \
         -drive "file=${share//,/,,}/shipped,format=raw,if=virtio,readonly=on" \
         -virtfs "local,path=${share//,/,,},mount_tag=share,security_model=none" "$@" &

@@ -76,7 +76,7 @@ impl Relay {
             if let Some(code) = code {
                 return code;
             }
-            for source in wait_for(&self.sources(oom.as_fd()), PollTimeout::NONE) {
+            for source in wait_for(&self.sources(oom.wakeup()), PollTimeout::NONE) {
                 match source {
                     Source::Output(stream) => self.copy_output(stream),
                     Source::Stdin => self.write_stdin(),
@@ -116,10 +116,10 @@ impl Relay {
         [Stream::Stdout, Stream::Stderr].into_iter().filter_map(open)
     }
 
-    fn sources<'a>(&'a self, oom: Option<BorrowedFd<'a>>) -> Vec<(Source, BorrowedFd<'a>, PollFlags)> {
+    fn sources<'a>(&'a self, oom: Option<(BorrowedFd<'a>, PollFlags)>) -> Vec<(Source, BorrowedFd<'a>, PollFlags)> {
         let is_backed_up = !self.unwritten.is_empty();
         let mut sources: Vec<_> = self.outputs().collect();
-        sources.extend(oom.map(|counter| (Source::Oom, counter, PollFlags::POLLPRI)));
+        sources.extend(oom.map(|(fd, events)| (Source::Oom, fd, events)));
         sources.push((Source::Children, self.children.as_fd(), PollFlags::POLLIN));
         sources.push((Source::Listener, self.listener.as_fd(), PollFlags::POLLIN));
         sources.extend(

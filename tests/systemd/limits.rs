@@ -3,14 +3,15 @@
 use std::fs;
 
 use belay_lab::api::{ContainerStatsRequest, LinuxContainerResources};
+use belay_lab::cgroup;
 use belay_lab::prelude::*;
 use belay_lab::request::owned;
 
 use crate::Stage;
 
 in_the_vm!(belay_lab::harness::on_node:
-    limits_hold_with_crun,
-    limits_hold_with_runc,
+    limits_hold_with_crun_on_v2,
+    limits_hold_with_runc_on_v2,
     oom_kills_are_seen_with_crun,
     oom_kills_are_seen_with_runc,
     an_oom_kill_is_seen_though_its_scope_is_gone_before_the_start_returns,
@@ -19,11 +20,11 @@ in_the_vm!(belay_lab::harness::on_node:
 const MIB: i64 = 1 << 20;
 const GREEDY: [&str; 5] = ["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"];
 
-async fn limits_hold_with_crun(node: &Node) -> Result<()> {
+async fn limits_hold_with_crun_on_v2(node: &Node) -> Result<()> {
     limits_hold(Stage::new(node, "crun").await?).await
 }
 
-async fn limits_hold_with_runc(node: &Node) -> Result<()> {
+async fn limits_hold_with_runc_on_v2(node: &Node) -> Result<()> {
     limits_hold(Stage::new(node, "runc").await?).await
 }
 
@@ -36,13 +37,14 @@ async fn oom_kills_are_seen_with_runc(node: &Node) -> Result<()> {
 }
 
 fn resources(memory_mib: i64, swap_mib: i64, cpu_quota: i64) -> LinuxContainerResources {
+    let is_unified = cgroup::hierarchies().len() == 1;
     LinuxContainerResources {
         memory_limit_in_bytes: memory_mib * MIB,
         memory_swap_limit_in_bytes: (memory_mib + swap_mib) * MIB,
         cpu_quota,
         cpu_period: 100_000,
         cpu_shares: 262_144,
-        unified: [("memory.oom.group".into(), "1".into())].into(),
+        unified: is_unified.then(|| ("memory.oom.group".into(), "1".into())).into_iter().collect(),
         ..Default::default()
     }
 }
@@ -110,7 +112,8 @@ async fn an_oom_kill_is_seen_though_its_scope_is_gone_before_the_start_returns(n
     let mut started = node.oci.hold("start:after");
     let start = stage.belay.start_container(&id);
     started.reached().await?;
-    eventually(async || sh(format!("test ! -e /sys/fs/cgroup/lab.slice/lab-web.slice/belay-{id}.scope")).await).await?;
+    let scope = format!("/sys/fs/cgroup/{{,memory/}}lab.slice/lab-web.slice/belay-{id}.scope");
+    eventually(async || sh(format!("for scope in {scope}; do test ! -e $scope; done")).await).await?;
     started.open();
     start.await?;
     assert_eq!(stage.belay.exited(&id).await?.reason, "OOMKilled");

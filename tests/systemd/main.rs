@@ -1,4 +1,4 @@
-//! What only a machine with systemd, cgroup v2 and AppArmor can show. `hack/vm-test` runs these.
+//! What only a machine with systemd and AppArmor can show. `hack/vm-test` runs these.
 
 /// Makes a test of each `async fn NAME(node: &Node) -> Result<()>`, which `$run` runs.
 macro_rules! in_the_vm {

@@ -25,6 +25,7 @@ use super::bundle::{Plan, ROOTFS};
 use crate::base::api::security_profile::ProfileType;
 use crate::base::api::{IdMapping, LinuxContainerUser, NamespaceMode, SeLinuxOption, SecurityProfile, UserNamespace};
 use crate::base::error::{Context, Result};
+use crate::host::cgroup::Driver;
 use crate::host::namespace::Namespace;
 use crate::{bail, ensure};
 
@@ -73,13 +74,19 @@ pub fn build(node: &Node, plan: &Plan, bundle: &Path, cgroup: PathBuf) -> Result
         .version(OCI_VERSION)
         .root(RootBuilder::default().path(rootfs).readonly(security.readonly_rootfs).build()?)
         .mounts(mounts::prepare(plan, bundle)?)
-        .annotations(HashMap::new())
+        .annotations(annotations(node))
         .process(process)
         .linux(linux)
         .build()?;
     // The sandbox has set it.
     spec.set_hostname(None);
     Ok((spec, user))
+}
+
+/// Under systemd, crun runs a container in a child of its scope. On v1 the scope would not count that child's OOM kills.
+fn annotations(node: &Node) -> HashMap<String, String> {
+    let is_v1_scope = node.cgroups.driver == Driver::Systemd && !node.cgroups.is_unified();
+    is_v1_scope.then(|| ("run.oci.systemd.subgroup".into(), String::new())).into_iter().collect()
 }
 
 fn refuse_what_cannot_be_given(plan: &Plan) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The host's cgroups: v1, hybrid or v2, managed directly or through systemd.
 
 mod members;
+mod oom;
 mod parent;
 mod systemd;
 mod tracker;
@@ -15,9 +16,10 @@ use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
 pub use self::members::{kill_members, kill_members_if, members};
+pub use self::oom::OomWatch;
 pub use self::parent::{Leaf, Parent};
 pub use self::tracker::{TRACKERS, Tracker};
-pub use self::usage::{OomWatch, Usage};
+pub use self::usage::Usage;
 use super::fs;
 use crate::base::error::{Context, Result};
 use crate::base::id::Id;

@@ -1,12 +1,9 @@
 //! What a cgroup has consumed. cgroups-rs reports a failed read as zero, which would mislead kubelet's eviction, so the
 //! files are read here, and what cannot be read is absent.
 
-use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::{Cgroups, Leaf};
+use super::Cgroups;
 use crate::base::api::{CpuUsage, IoUsage, MemoryUsage, PsiData, PsiStats, SwapUsage, UInt64Value};
 use crate::host::now;
 
@@ -23,14 +20,6 @@ impl Cgroups {
     pub fn usage(&self, path: &Path) -> Usage {
         let dir = |controller| Files(self.v1(controller).unwrap_or(self.primary()).join(path));
         if self.is_unified() { dir("").v2_usage() } else { v1_usage(&dir("cpuacct"), &dir("memory")) }
-    }
-
-    /// The file in which a container's OOM kills are counted.
-    pub fn oom_counter(&self, leaf: &Leaf) -> PathBuf {
-        match self.v1("memory") {
-            Some(memory) => memory.join(&leaf.path).join("memory.oom_control"),
-            None => self.members_dir(leaf).join("memory.events"),
-        }
     }
 }
 
@@ -117,53 +106,6 @@ fn value(number: Option<u64>) -> Option<UInt64Value> {
     number.map(|value| UInt64Value { value })
 }
 
-fn field(text: &str, key: &str) -> Option<u64> {
+pub(super) fn field(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
-}
-
-/// Remembers an OOM kill. systemd removes a scope the moment it is empty, so the counter cannot wait for the exit, and
-/// may be gone before the first look. The slice's counter stays, and includes the scope's.
-pub struct OomWatch {
-    counter: Option<File>,
-    /// With its count when the scope was last seen.
-    slice: Option<(File, u64)>,
-    killed: bool,
-}
-
-impl OomWatch {
-    pub fn open(counter: &Path) -> Self {
-        let scope = counter.parent().filter(|dir| dir.extension().is_some_and(|kind| kind == "scope"));
-        let slice = scope.and_then(|scope| File::open(scope.with_file_name("memory.events")).ok());
-        let slice = slice.and_then(|file| oom_kills(&file).map(|count| (file, count)));
-        Self { counter: File::open(counter).ok(), slice, killed: false }
-    }
-
-    /// On v2 this signals `POLLPRI` until the next `check`, whenever a counter has changed. A sibling's kill wakes us
-    /// too, so that it is not taken for ours later.
-    pub fn as_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.slice.as_ref().map(|(file, _)| file).or(self.counter.as_ref()).map(AsFd::as_fd)
-    }
-
-    /// Whether the OOM killer has struck so far.
-    pub fn check(&mut self) -> bool {
-        let before = self.slice.take().and_then(|(file, seen)| Some((oom_kills(&file)?, file, seen)));
-        match self.counter.as_ref().and_then(oom_kills) {
-            Some(kills) => {
-                self.killed |= kills > 0;
-                self.slice = before.map(|(count, file, _)| (file, count));
-            }
-            None => {
-                self.killed |= before.is_some_and(|(_, file, seen)| oom_kills(&file) > Some(seen));
-                self.counter = None;
-            }
-        }
-        self.killed
-    }
-}
-
-/// `None` once the cgroup is gone.
-fn oom_kills(counter: &File) -> Option<u64> {
-    let mut text = [0; 256];
-    let length = counter.read_at(&mut text, 0).ok()?;
-    Some(field(&String::from_utf8_lossy(&text[..length]), "oom_kill").unwrap_or(0))
 }
