@@ -83,7 +83,7 @@ async fn limits_hold(stage: Stage) -> Result<()> {
 /// systemd removes a scope, and its count of OOM kills, as soon as it is empty.
 async fn oom_kills_are_seen(stage: Stage) -> Result<()> {
     let bystander = stage.launch("bystander", |config| config.command = owned(&["sleep", "86400"])).await?;
-    for round in 0..2 {
+    for round in 0..8 {
         let limited = |config: &mut api::ContainerConfig| {
             (config.command, *config.resources()) = (owned(&GREEDY), resources(16, 0, 0));
         };

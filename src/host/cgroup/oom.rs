@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use nix::poll::PollFlags;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::usage::field;
@@ -13,6 +13,8 @@ use super::{Cgroups, Leaf, members};
 
 const V1_COUNTER: &str = "memory.oom_control";
 const V2_COUNTER: &str = "memory.events";
+/// The kernel sends it after an RCU grace period.
+const REMOVAL_NOTICE_MS: u16 = 1000;
 
 impl Cgroups {
     /// The file in which a container's OOM kills are counted.
@@ -104,8 +106,12 @@ impl Witness {
     fn saw_a_kill(&self, reading: u64) -> bool {
         match self {
             Self::Slice { seen, .. } => self.read() > Some(*seen),
-            // The scope's removal sends one notice too.
-            Self::Notices { heard, .. } => *heard || reading + self.read().unwrap_or(0) > 1,
+            Self::Notices { heard: true, .. } => true,
+            // The scope's removal sends a notice too, a little later. So a lone one was a kill if another follows.
+            Self::Notices { notices, .. } => match reading + self.read().unwrap_or(0) {
+                1 => poll(&mut [PollFd::new(notices.as_fd(), PollFlags::POLLIN)], REMOVAL_NOTICE_MS) == Ok(1),
+                count => count > 1,
+            },
         }
     }
 }
