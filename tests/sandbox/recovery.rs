@@ -175,6 +175,9 @@ fn a_damaged_record_is_set_aside_and_its_pod_still_gets_its_del() {
             assert_eq!(fs::read(&kept)?, text);
             fs::remove_file(kept)?;
             // The parent's name was in the record.
+            if belay_lab::node::on_disposable_machine() {
+                sh("systemctl stop lab-victim.slice").await?;
+            }
             belay_lab::cgroup::remove(&belay_lab::cgroup::parent("victim"))?;
             belay.clean().await?;
         }
