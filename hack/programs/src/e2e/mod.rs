@@ -39,6 +39,9 @@ pub struct Options {
     /// Run the tests that have failed once more
     #[arg(long)]
     retry: bool,
+    /// Run each test this many times in a row, or until it does not pass
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    repeat: u16,
     /// Print the results so far, and run nothing
     #[arg(long)]
     tally: bool,
@@ -56,6 +59,9 @@ pub async fn run(options: &Options) -> Result<()> {
     ensure!(!tests.is_empty(), "no test's name holds such a text");
 
     let in_vm = on_disposable_machine();
+    for name in tests.iter().filter(|name| suite::is_only_for_the_vm(name)) {
+        journal.borrow_mut().outcomes.entry(name.clone()).or_insert(Outcome::NeedsVm);
+    }
     let is_due = |name: &&String| match journal.borrow().outcomes.get(*name) {
         _ if options.tally => false,
         None => !in_vm || !options.only.is_empty(),
@@ -95,9 +101,15 @@ async fn run_all(node: &Node, options: &Options, tests: &[&String], journal: &Re
     let run_one = async |name: &&String| {
         let boot_id = journal.borrow().boot_id.clone();
         journal.borrow_mut().note(name, Outcome::Started { boot_id, in_vm })?;
-        let start = Instant::now();
-        let outcome = suite::run(&cluster, name, &log_of(name, &options.out)).await?;
-        println!("{:>4} s {}: {name}", start.elapsed().as_secs(), label(Some(&outcome)));
+        let mut outcome = Outcome::Passed;
+        for _ in 0..options.repeat {
+            let start = Instant::now();
+            outcome = suite::run(&cluster, name, &log_of(name, &options.out)).await?;
+            println!("{:>4} s {}: {name}", start.elapsed().as_secs(), label(Some(&outcome)));
+            if outcome != Outcome::Passed {
+                break;
+            }
+        }
         journal.borrow_mut().note(name, outcome)
     };
     stream::iter(tests).map(run_one).buffer_unordered(options.jobs.into()).try_collect().await

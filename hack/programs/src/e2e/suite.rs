@@ -33,6 +33,11 @@ pub async fn list(scratch: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// These were the first tests of a run during which a machine went down.
+pub fn is_only_for_the_vm(name: &str) -> bool {
+    name.contains("[Slow]")
+}
+
 /// Runs one test, with its output in `log`.
 pub async fn run(cluster: &Cluster<'_>, name: &str, log: &Path) -> Result<Outcome> {
     let output = File::create(log)?;
