@@ -26,6 +26,11 @@ fn kills_at_random_leave_nothing() {
 }
 
 #[test]
+fn pulls_that_meet_faults_at_random_end_with_right_images() {
+    holds(Race::Storm(Storm::Pulls { count: 12 }));
+}
+
+#[test]
 fn steady_pods_stay_steady_amid_churn() {
     holds(Race::Storm(Storm::Steady { seconds: 5, pods: 10 }));
 }

@@ -1,4 +1,4 @@
-//! Text that people and other programs wrote.
+//! Text that people and other programs wrote, and figures for people to read.
 
 use crate::base::error::Result;
 use crate::ensure;
@@ -39,4 +39,32 @@ pub fn excerpt(output: &[u8]) -> String {
 /// For a field of bytes that people read as text.
 pub fn serialize<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&String::from_utf8_lossy(bytes))
+}
+
+/// To two or three figures, such as `4.2ms`, `12.5s` or `3h07m`.
+pub fn duration(seconds: f64) -> String {
+    match seconds as u64 {
+        0 if seconds < 0.01 => format!("{:.1}ms", seconds * 1e3),
+        0 => format!("{:.0}ms", seconds * 1e3),
+        1..60 => format!("{seconds:.1}s"),
+        whole @ 60..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
+        whole @ 3600..86400 => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
+        whole => format!("{}d{:02}h", whole / 86400, whole / 3600 % 24),
+    }
+}
+
+/// Such as `512 B` or `1.5 GiB`.
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_short() {
+        let shown = [0.00421, 0.25, 12.54, 61.0, 11_220.0, 90_000.0].map(duration);
+        assert_eq!(shown, ["4.2ms", "250ms", "12.5s", "1m01s", "3h07m", "1d01h"]);
+    }
 }

@@ -4,13 +4,15 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use clap::Args;
 use jiff::SignedDuration;
 use tracing_subscriber::filter::Targets;
 
 use super::logging;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::host::cgroup::Driver;
+use crate::image::{Pin, Retention};
 use crate::kube::{Access, Kubeconfig};
 
 const AUTO: &str = "auto";
@@ -49,6 +51,18 @@ pub struct Config {
     /// How long a registry may be silent before a pull gives that host up; 0 means for ever
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "60")]
     pub pull_stall_timeout: Duration,
+    /// How long a pull that was cancelled or has failed keeps what has arrived; 0 means not at all
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "3600")]
+    pull_keep_time: Duration,
+    /// The most disk space that such pulls keep together, such as 500MiB or 20GiB
+    #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "20GiB")]
+    pull_keep_size: u64,
+    /// They keep nothing while less than this share of the disk is free; kubelet's own default is 15%
+    #[arg(long, value_name = "PERCENT", value_parser = percent, default_value = "15%")]
+    pull_keep_min_free: u8,
+    /// An image that kubelet's garbage collection leaves alone, such as app:1, app:* or example.com/base/*; takes several
+    #[arg(long, value_name = "NAME", value_parser = pin)]
+    pub pinned_image: Vec<Pin>,
     /// Lets belay hear of deleted pods and post Events; auto is kubelet's own file, and an empty value means off
     #[arg(long, value_name = "FILE", value_parser = auto_or_path_or_off, default_value = AUTO)]
     kubeconfig: PathBuf,
@@ -84,6 +98,10 @@ impl Config {
             _ => Kubeconfig::At(self.kubeconfig.clone()),
         };
         Some(Access { kubeconfig, node_name: self.node_name.clone() })
+    }
+
+    pub fn retention(&self) -> Retention {
+        Retention { time: self.pull_keep_time, bytes: self.pull_keep_size, min_free_percent: self.pull_keep_min_free }
     }
 
     pub fn static_pod_path(&self) -> Option<&Path> {
@@ -133,6 +151,20 @@ fn seconds(text: &str) -> Result<Duration, String> {
 
 fn some_seconds(text: &str) -> Result<Duration, String> {
     Some(seconds(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be at least 1 second".into())
+}
+
+fn bytes(text: &str) -> Result<u64, String> {
+    let size = text.trim().parse::<ByteSize>();
+    size.map(|size| size.0).map_err(|_| "it must be a size, such as 500MiB or 20GiB".into())
+}
+
+fn percent(text: &str) -> Result<u8, String> {
+    let percent = text.trim().trim_end_matches('%').trim_end().parse().ok().filter(|percent| *percent <= 100);
+    percent.ok_or_else(|| "it must be a whole percentage from 0 to 100, such as 15%".into())
+}
+
+fn pin(text: &str) -> Result<Pin, String> {
+    text.parse().map_err(|error: Error| error.message)
 }
 
 fn driver(text: &str) -> Result<Driver, String> {

@@ -5,15 +5,18 @@ mod audit;
 mod client;
 mod config;
 mod doctor;
+mod import;
 mod instance;
 mod logging;
 mod manual;
 mod metrics;
 mod output;
 mod pods;
+mod pulls;
 mod serve;
 mod settings;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -97,6 +100,30 @@ enum Tool {
         #[command(flatten)]
         daemon: Daemon,
     },
+    /// List the pulls that are running, and those that have stopped and keep what has arrived
+    Pulls {
+        /// Free what the stopped ones keep, so that their next try starts over
+        #[arg(long)]
+        discard: bool,
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Add the images in an archive from docker save, podman save, ctr export or skopeo copy
+    ///
+    /// The archive may be compressed with gzip or zstd. If any part of it is damaged, nothing is added.
+    Import {
+        /// The archive, or - for standard input
+        file: PathBuf,
+        /// A name for the archive's one image, in place of those that it has there
+        #[arg(long, value_name = "NAME")]
+        name: Option<String>,
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
     /// Check that this host can run pods, and say how to mend what fails
     ///
     /// Beside a running daemon it checks that daemon's settings and teardowns; flags and --config override its settings.
@@ -167,6 +194,9 @@ async fn run(tool: Tool) -> Result<bool> {
             abandon::abandon(&daemon.socket()?, selection, yes, &output).await?;
         }
         Tool::Audit { fix, output, daemon } => return audit::audit(&daemon.socket()?, fix, &output).await,
+        Tool::Pulls { discard: false, output, daemon } => pulls::list(&daemon.socket()?, &output).await?,
+        Tool::Pulls { discard: true, output, daemon } => pulls::discard(&daemon.socket()?, &output).await?,
+        Tool::Import { file, name, output, daemon } => import::import(&daemon.socket()?, &file, name, &output).await?,
         Tool::Doctor { pods, output, flags } => return doctor::doctor(&flags, pods, &output).await,
         Tool::Config { running, output, flags } => print_settings(flags, running, output == "json").await?,
         Tool::Completions { shell } => print(&manual::completions(shell, Cli::command())?)?,

@@ -117,18 +117,6 @@ fn render(rows: &[Vec<Cell>], with_colour: bool) -> String {
     table
 }
 
-/// To two or three figures, such as `4.2ms`, `12.5s` or `3h07m`.
-pub fn duration(seconds: f64) -> String {
-    match seconds as u64 {
-        0 if seconds < 0.01 => format!("{:.1}ms", seconds * 1e3),
-        0 => format!("{:.0}ms", seconds * 1e3),
-        1..60 => format!("{seconds:.1}s"),
-        whole @ 60..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
-        whole @ 3600..86400 => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
-        whole => format!("{}d{:02}h", whole / 86400, whole / 3600 % 24),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -138,11 +126,5 @@ mod tests {
         let page = Page::default().table(&["A", "B"], [vec![cell(BAD, "größe"), plain("\x1b")]]);
         assert_eq!(page.render(false), "A      B\ngröße  \\u{1b}\n");
         assert!(page.render(true).ends_with("\x1b[31mgröße\x1b[0m  \\u{1b}\n"));
-    }
-
-    #[test]
-    fn durations_are_short() {
-        let shown = [0.00421, 0.25, 12.54, 61.0, 11_220.0, 90_000.0].map(duration);
-        assert_eq!(shown, ["4.2ms", "250ms", "12.5s", "1m01s", "3h07m", "1d01h"]);
     }
 }

@@ -5,9 +5,10 @@ use std::path::Path;
 use clap::builder::styling::Style;
 
 use super::client::{QUICK, call};
-use super::output::{BAD, BUSY, Cell, GOOD, HEADING, Output, PLAIN, Page, cell, duration, plain};
+use super::output::{BAD, BUSY, Cell, GOOD, HEADING, Output, PLAIN, Page, cell, plain};
 use crate::base::admin::{ContainerSummary, ExplainRequest, Explanation, ListPodsRequest, Pod, PodList, TimelineEntry};
 use crate::base::error::Result;
+use crate::base::text::duration;
 
 const STDERR_LINES: usize = 10;
 

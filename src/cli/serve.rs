@@ -137,6 +137,8 @@ fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
         root: layout.root.clone(),
         registry_config_dir: config.registry_config_dir.clone(),
         stall_timeout: config.pull_stall_timeout,
+        retention: config.retention(),
+        pins: config.pinned_image.clone(),
     };
     Ok(Node {
         runtime: OciRuntime::choose(config.oci_runtime.as_deref(), &cgroups, layout.oci_root())?,

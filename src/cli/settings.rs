@@ -140,9 +140,10 @@ fn read_key(key: &str, value: Value) -> Result<Vec<OsString>> {
         let nearest = definition.get_arguments().map(key_of).max_by_key(likeness).unwrap_or_default();
         bail!(Invalid, "unknown key {key:?}; the nearest known one is {nearest:?}, and `belay config` lists them all")
     };
+    let may_be_unset = setting.get_default_values().is_empty();
     let values = match value {
-        Value::Array(values) if takes_several(setting) && !values.is_empty() => values,
-        Value::String(text) if text.is_empty() && setting.get_default_values().is_empty() => Vec::new(),
+        Value::Array(values) if takes_several(setting) && (may_be_unset || !values.is_empty()) => values,
+        Value::String(text) if text.is_empty() && may_be_unset => Vec::new(),
         value => vec![value],
     };
     let kind = setting.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str());
@@ -164,7 +165,8 @@ fn read_key(key: &str, value: Value) -> Result<Vec<OsString>> {
             Invalid,
             "{key} must be an absolute path, and is {text:?}"
         );
-        ensure!(!takes_several(setting) || !text.contains([',', ';']), Invalid, "{key} takes a list: [\"/a\", \"/b\"]");
+        let example = if is_path { r#"["/a", "/b"]"# } else { r#"["a", "b"]"# };
+        ensure!(!takes_several(setting) || !text.contains([',', ';']), Invalid, "{key} takes a list: {example}");
         Ok(text.into())
     };
     let values = values.into_iter().map(as_text).collect::<Result<Vec<_>>>()?;

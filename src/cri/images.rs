@@ -16,7 +16,7 @@ impl Service {
             "" => store.list(),
             name => store.find(name)?.into_iter().collect(),
         };
-        Ok(images.iter().map(|image| image.to_cri()).collect())
+        Ok(images.iter().map(|image| image.to_cri(store.is_pinned(image))).collect())
     }
 }
 
@@ -42,11 +42,12 @@ impl ImageService for Service {
 
     async fn image_status(&self, request: Request<ImageStatusRequest>) -> Reply<ImageStatusResponse> {
         let ImageStatusRequest { image, verbose } = request.into_inner();
-        let Some(image) = self.pods.node.images.find(&name_in(image))? else {
+        let store = &self.pods.node.images;
+        let Some(image) = store.find(&name_in(image))? else {
             return reply(ImageStatusResponse::default());
         };
         reply(ImageStatusResponse {
-            image: Some(image.to_cri()),
+            image: Some(image.to_cri(store.is_pinned(&image))),
             info: if verbose { info::of_image(&image) } else { Default::default() },
         })
     }

@@ -91,8 +91,15 @@ impl Service {
             Action::Pull(_) | Action::Create(_) => IfAborted::KubeletRetries,
             Action::Start(_) | Action::PostStart(_) => IfAborted::ContainerEnds,
         };
-        let waits_for =
-            || format!("the {}", sandbox.map_or_else(|| action.to_string(), |sandbox| sandbox.describe(action)));
+        let waits_for = || {
+            let what = sandbox.map_or_else(|| action.to_string(), |sandbox| sandbox.describe(action));
+            match action {
+                Action::Pull(image) if let Some(pull) = self.pods.node.images.running_pull(image) => {
+                    format!("the {what}: {pull}")
+                }
+                _ => format!("the {what}"),
+            }
+        };
         let call = self.while_wanted(config, action.to_string(), if_aborted, waits_for, call);
         match sandbox {
             Some(sandbox) => sandbox.calls.track(action.clone(), call).await,

@@ -15,6 +15,7 @@ use crate::{bail, ensure, format_err};
 
 /// For an index, a manifest or a config.
 pub const LARGEST_DOCUMENT: u64 = 4 << 20;
+pub const DEEPEST_INDEX: usize = 4;
 /// The kernel's limit on the lower layers of an overlay.
 pub const MOST_LAYERS: usize = 500;
 
@@ -30,7 +31,7 @@ const CONFIG_TYPES: [&str; 4] = [
     "",
 ];
 
-fn from_json<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
+pub fn from_json<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(malformed)
 }
 
@@ -46,6 +47,13 @@ pub struct Descriptor {
     pub digest: Digest,
     pub size: u64,
     platform: Option<Platform>,
+}
+
+impl Descriptor {
+    /// As [`Platform::rank`]. One that names no platform is the last resort.
+    pub fn rank(&self) -> Option<usize> {
+        self.platform.as_ref().map_or(Some(usize::MAX), Platform::rank)
+    }
 }
 
 pub enum Document {
@@ -98,10 +106,9 @@ impl Manifest {
     }
 }
 
-/// The index's entry for this machine. One that names no platform is the last resort.
+/// The index's entry for this machine.
 pub fn choose(index: &[Descriptor]) -> Result<&Descriptor> {
-    let rank = |entry: &Descriptor| entry.platform.as_ref().map_or(Some(usize::MAX), Platform::rank);
-    let best = index.iter().filter_map(|entry| Some((rank(entry)?, entry))).min_by_key(|(rank, _)| *rank);
+    let best = index.iter().filter_map(|entry| Some((entry.rank()?, entry))).min_by_key(|(rank, _)| *rank);
     best.map(|(_, entry)| entry).ok_or_else(|| {
         // Attestations pose as manifests for unknown/unknown.
         let platforms = index.iter().filter_map(|entry| entry.platform.as_ref()).filter(|one| one.os != "unknown");
@@ -112,13 +119,24 @@ pub fn choose(index: &[Descriptor]) -> Result<&Descriptor> {
 
 /// An image's config file.
 pub struct ConfigFile {
-    pub platform: Platform,
+    platform: Platform,
     pub config: Config,
     /// The digest of each layer once decompressed.
     pub diff_ids: Vec<Digest>,
 }
 
 impl ConfigFile {
+    /// That it fits the manifest of the image `name`, which lists this many layers.
+    pub fn check(&self, name: &str, listed: usize) -> Result<()> {
+        let named = self.diff_ids.len();
+        ensure!(listed == named, Invalid, "the manifest has {listed} layers, but the config names {named}");
+        if self.platform.rank().is_none() {
+            // It may be mislabelled, or meant for an emulator.
+            tracing::warn!("{name} is for platform {}, and may not run here", self.platform);
+        }
+        Ok(())
+    }
+
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         #[serde(expecting = "an object")]

@@ -1,20 +1,27 @@
-//! Images: pulling them from registries, and keeping their layers ready for overlayfs.
+//! Images: pulling them from registries, importing them from archives, and keeping their layers ready for overlayfs.
 
+mod archive;
 mod digest;
+mod download;
+mod import;
 mod layer;
 mod manifest;
+mod pin;
 mod platform;
 mod pull;
+mod ranges;
+mod rate;
 mod reference;
 mod registry;
 mod single_flight;
-mod spool;
 mod store;
 mod workers;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::store::{Lease, Settings, Store};
+pub use self::import::{ImportProgress, Imported};
+pub use self::pin::Pin;
+pub use self::store::{Lease, PullStatus, Retention, Settings, Store};
 use crate::base::api;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,7 +50,7 @@ pub struct Config {
 }
 
 impl Image {
-    pub fn to_cri(&self) -> api::Image {
+    pub fn to_cri(&self, pinned: bool) -> api::Image {
         let user = self.config.user.split(':').next().unwrap_or_default();
         let uid = user.parse().ok().map(|value| api::Int64Value { value });
         api::Image {
@@ -54,7 +61,7 @@ impl Image {
             username: if uid.is_some() { String::new() } else { user.to_owned() },
             uid,
             spec: Some(api::ImageSpec { image: self.id.clone(), ..Default::default() }),
-            pinned: false,
+            pinned,
         }
     }
 }

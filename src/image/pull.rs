@@ -2,35 +2,33 @@
 //!
 //! Knowing a digest must not be enough to obtain what someone else has pulled. So each caller asks for the manifest
 //! and the config with its own login, and is spared a layer only if the same registry has delivered the same blob as
-//! that layer before, and now confirms that this caller may have it. Any other claim is proved by a download.
+//! that layer before, and now confirms that this caller may have it. Any other claim is proved by a download. The
+//! same goes for a download that is resumed: it is the same registry's, and the caller itself fetches the rest.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use futures_util::{StreamExt, stream};
-use tokio::sync::mpsc;
+use futures_util::{StreamExt, TryFutureExt, stream};
+use tokio::sync::SemaphorePermit;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Image;
 use super::digest::Digest;
 use super::layer::Ingest;
-use super::manifest::{self, ConfigFile, Descriptor, Document, Manifest};
+use super::manifest::{self, ConfigFile, DEEPEST_INDEX, Document, Manifest};
 use super::reference::Reference;
 use super::registry::{Endpoint, Repository, Resolved};
-use super::spool::Spool;
-use super::store::{Lease, Origin, Scratch, Staged, Store};
-use super::workers::{FILES, UNPACKING};
+use super::store::{Claim, Lease, Names, Origin, PullRecord, PulledLayer, Running, Store};
+use super::workers::{FILES, STREAMING, UNPACKING, layers_at_once};
+use super::{Image, ranges};
 use crate::base::api::AuthConfig;
-use crate::base::error::{Context, Result};
+use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::failpoint;
-use crate::{bail, ensure, host};
+use crate::{bail, host};
 
-const DEEPEST_INDEX: usize = 4;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
-/// Chunks between the network and the unpacker.
-const READ_AHEAD: usize = 2;
+/// In bytes a second. Below this, unpacking afterwards adds under a hundredth to the time of the download.
+const FAST: f64 = 256.0 * 1024.0;
 
 impl Store {
     /// Dropping the future cancels the pull, except for downloads that another pull waits for.
@@ -51,22 +49,19 @@ struct Pull {
     store: Arc<Store>,
     repository: Arc<Repository>,
     name: String,
-}
-
-#[derive(Clone)]
-struct Layer {
-    blob: Descriptor,
-    diff_id: Digest,
+    running: Arc<Running>,
 }
 
 impl Pull {
     async fn start(store: Arc<Store>, reference: Reference, auth: Option<AuthConfig>) -> Result<Arc<Image>> {
         let name = reference.to_string();
+        let record = PullRecord { name: name.clone(), registry: reference.registry.clone(), layers: Vec::new() };
+        let running = Arc::new(store.list_pull(record));
         let repository = Arc::new(Repository::open(reference, auth, &store.settings, &store.network).await?);
-        Self { store, repository, name }.run().await
+        Self { store, repository, name, running }.run().await
     }
 
-    async fn run(self) -> Result<Arc<Image>> {
+    async fn run(mut self) -> Result<Arc<Image>> {
         let store = self.store.clone();
         let reference = self.repository.reference.clone();
         let was_pulled = store.find(&self.name).is_ok_and(|image| image.is_some());
@@ -75,13 +70,17 @@ impl Pull {
         let (digest, resolved) = resolve.await.context("manifest")?;
         let (image, lease) = match resolved {
             Resolved::Stored(image) => image,
-            Resolved::New(document) => self.fetch_image(self.descend(document).await?).await?,
+            Resolved::New(document) => {
+                let manifest = self.descend(document).await?;
+                self.fetch_image(manifest).await?
+            }
         };
+        let Self { name, running, .. } = self;
         let publish = FILES.run(move || {
             let _lease = lease;
-            store.publish_image(&image, &reference, digest)
+            store.publish_image(&image, Names::of(Some(&reference), Some(digest))).inspect(|_| running.finish())
         });
-        failpoint::around("pull.record", &self.name, publish).await
+        failpoint::around("pull.record", &name, publish).await
     }
 
     async fn descend(&self, mut document: Document) -> Result<Manifest> {
@@ -96,53 +95,48 @@ impl Pull {
         bail!(Invalid, "indexes are nested more than {DEEPEST_INDEX} deep")
     }
 
-    async fn fetch_image(&self, Manifest { config, layers }: Manifest) -> Result<(Arc<Image>, Lease)> {
+    async fn fetch_image(&mut self, Manifest { config, layers }: Manifest) -> Result<(Arc<Image>, Lease)> {
         let config_file = self.repository.fetch("blobs", &config).await.and_then(|body| ConfigFile::parse(&body));
-        let ConfigFile { platform, config: run, diff_ids } =
-            config_file.with_context(|| format!("config {}", config.digest))?;
-        let listed = layers.len();
-        let named = diff_ids.len();
-        ensure!(listed == named, Invalid, "the manifest has {listed} layers, but the config names {named}");
-        if platform.rank().is_none() {
-            // It may be mislabelled, or meant for an emulator.
-            tracing::warn!("{} is for platform {platform}, and may not run here", self.name);
+        let config_file = config_file.with_context(|| format!("config {}", config.digest))?;
+        config_file.check(&self.name, layers.len())?;
+        let pulled =
+            |(blob, diff_id): (manifest::Descriptor, _)| PulledLayer { blob: blob.digest, size: blob.size, diff_id };
+        let layers: Vec<_> = layers.into_iter().zip(config_file.diff_ids).map(pulled).collect();
+        let record = PullRecord { name: self.name.clone(), registry: self.registry().into(), layers: layers.clone() };
+        let lease = self.store.restore_lease(&record.layer_names());
+        if !layers.is_empty() {
+            let store = self.store.clone();
+            let begin = FILES.run(move || store.begin_pull(record));
+            self.running = Arc::new(failpoint::around("pull.begin", &self.name, begin).await?);
+            self.obtain_all(layers).await?;
         }
-
-        let names: Vec<_> = diff_ids.iter().map(|diff_id| diff_id.hex().to_owned()).collect();
-        let lease = self.store.restore_lease(&names);
-        self.obtain_all(layers.into_iter().zip(diff_ids).map(|(blob, diff_id)| Layer { blob, diff_id }).collect())
-            .await?;
         let store = self.store.clone();
         let cancel = CancellationToken::new();
         let _cancel_on_drop = cancel.clone().drop_guard();
-        let stack = UNPACKING.run(move || store.stack(&config.digest, run, &lease, &cancel));
+        let stack = UNPACKING.run(move || store.stack(&config.digest, config_file.config, &lease, &cancel));
         failpoint::around("pull.stack", &self.name, stack).await.map(|(image, lease)| (Arc::new(image), lease))
     }
 
-    async fn obtain_all(&self, mut layers: Vec<Layer>) -> Result<()> {
+    async fn obtain_all(&self, mut layers: Vec<PulledLayer>) -> Result<()> {
         // The largest first, so that none is left to run alone at the end.
-        layers.sort_by_key(|layer| std::cmp::Reverse(layer.blob.size));
-        let count = layers.len();
-        let bytes = layers.iter().fold(0, |sum, layer| layer.blob.size.saturating_add(sum));
-        // Two for each core: one computes while the other waits for the network or the disk.
-        let width = std::thread::available_parallelism().map_or(4, |cores| (2 * cores.get()).clamp(3, 8));
+        layers.sort_by_key(|layer| std::cmp::Reverse(layer.size));
         let work: Vec<_> = layers.into_iter().map(|layer| self.clone().obtain(layer)).collect();
-        let mut work = stream::iter(work).buffer_unordered(width);
+        let mut work = stream::iter(work).buffer_unordered(layers_at_once());
         let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + PROGRESS_INTERVAL, PROGRESS_INTERVAL);
-        let mut done = 0;
-        while done < count {
+        loop {
             tokio::select! {
-                Some(outcome) = work.next() => done += outcome.map(|()| 1)?,
+                outcome = work.next() => {
+                    let Some(outcome) = outcome else { return Ok(()) };
+                    outcome?;
+                }
                 _ = ticks.tick() => {
-                    let [got, all] = [self.repository.received(), bytes].map(|bytes| bytes as f64 / f64::from(1 << 20));
-                    tracing::info!("pulling {}: {done} of {count} layers ready, {got:.1} of {all:.1} MiB fetched", self.name);
+                    self.running.status().inspect(|status| tracing::info!("pulling {}: {status}", self.name));
                 }
             }
         }
-        Ok(())
     }
 
-    async fn obtain(self, layer: Layer) -> Result<()> {
+    async fn obtain(self, layer: PulledLayer) -> Result<()> {
         let obtain = async {
             loop {
                 let key = (self.origin(&layer), layer.diff_id.clone());
@@ -158,81 +152,109 @@ impl Pull {
                 let blob = &layer.blob;
                 let confirm = self.repository.with_any_host(|endpoint| async move { endpoint.confirm(blob).await });
                 // Some caches and signed URLs serve a GET, and refuse the HEAD that asks about it.
-                return if confirm.await.is_ok() { Ok(()) } else { self.clone().download(layer.clone()).await };
+                return if confirm.await.is_ok() { Ok(()) } else { Box::pin(self.download(&layer)).await };
             }
         };
-        obtain.await.with_context(|| format!("layer {}", layer.blob.digest))
+        obtain.await.with_context(|| format!("layer {}", layer.blob))
     }
 
-    fn origin(&self, layer: &Layer) -> Origin {
-        Origin { registry: self.repository.reference.registry.clone(), blob: layer.blob.digest.clone() }
+    fn registry(&self) -> &str {
+        &self.repository.reference.registry
+    }
+
+    fn origin(&self, layer: &PulledLayer) -> Origin {
+        Origin { registry: self.registry().into(), blob: layer.blob.clone() }
     }
 
     /// Says whether there was a download.
-    async fn download_unless_known(self, layer: Layer) -> Result<bool> {
+    async fn download_unless_known(self, layer: PulledLayer) -> Result<bool> {
         if self.store.origins(layer.diff_id.hex()).is_some_and(|origins| origins.contains(&self.origin(&layer))) {
             return Ok(false);
         }
-        self.download(layer).await.map(|()| true)
+        self.download(&layer).await.map(|()| true)
     }
 
-    async fn download(self, layer: Layer) -> Result<()> {
-        let store = self.store.clone();
-        let name = layer.diff_id.hex().to_owned();
-        let origin = self.origin(&layer);
-        // Publishing goes on after a cancel, and this lease then frees what it made.
-        let lease = store.restore_lease(std::slice::from_ref(&name));
-        let is_new = store.origins(&name).is_none();
-        let receive = self.repository.with_any_host(|endpoint| self.receive(endpoint, &layer, is_new));
-        let staged = failpoint::around("pull.unpack", &self.name, receive).await?;
-        let publish = FILES.run(move || {
-            let _lease = lease;
-            match staged {
-                Some(staged) => store.publish_layer(&name, staged),
-                None => store.add_origin(&name, origin),
+    async fn download(&self, layer: &PulledLayer) -> Result<()> {
+        let receive = self.repository.with_any_host(|endpoint| self.receive(endpoint, layer));
+        failpoint::around("pull.unpack", &self.name, receive).await
+    }
+
+    /// Gets a layer from one host into the store. What has arrived is kept, unless it fails to unpack.
+    async fn receive(&self, from: Arc<Endpoint>, layer: &PulledLayer) -> Result<()> {
+        loop {
+            let download = self.running.claim(self.registry(), layer).await?;
+            let is_resumed = download.arrived() > 0;
+            let error = match self.fetch_and_unpack(&from, layer, download).await {
+                Ok(()) => return Ok(()),
+                Err(Failed::Fetch(error)) => return Err(error),
+                Err(Failed::Unpack(error)) => error,
+            };
+            // Claimed anew, which waits for the writes that are still under way.
+            let download = self.running.claim(self.registry(), layer).await?;
+            FILES.run(move || download.clear()).await?;
+            if !is_resumed || error.kind != Kind::Invalid {
+                return Err(error);
             }
-        });
-        failpoint::around("pull.publish", &self.name, publish).await
-    }
-
-    /// Streams a blob from one host through the verifiers and, if the layer is new, into a scratch folder.
-    async fn receive(&self, from: Arc<Endpoint>, layer: &Layer, is_new: bool) -> Result<Option<Staged>> {
-        let store = self.store.clone();
-        let scratch = FILES.run(move || Scratch::new(&store)).await?;
-        let (sink, chunks) = mpsc::channel(READ_AHEAD);
-        let mut unpack = std::pin::pin!(self.unpack(chunks, scratch, layer, is_new));
-        tokio::select! {
-            // A failed download is the cause of whatever the unpacker then makes of its short input.
-            biased;
-            streamed = from.stream(&layer.blob, sink) => streamed?,
-            unpacked = &mut unpack => return unpacked,
+            tracing::warn!(
+                "fetching layer {} again from its start, since what was kept may be bad: {error}",
+                layer.blob
+            );
         }
-        unpack.await
     }
 
+    async fn fetch_and_unpack(&self, from: &Endpoint, layer: &PulledLayer, download: Arc<Claim>) -> Result<(), Failed> {
+        let fetch = ranges::fetch(from, &layer.blob, &download, &self.store.workers).map_err(Failed::Fetch);
+        let mut fetch = std::pin::pin!(fetch);
+        let unpack = |streaming| self.unpack(layer, download.clone(), streaming).map_err(Failed::Unpack);
+        tokio::select! {
+            biased;
+            fetched = &mut fetch => async { fetched?; unpack(None).await }.await,
+            Some(permit) = streaming_permit(&download) => tokio::try_join!(fetch, unpack(Some(permit))).map(drop),
+        }
+    }
+
+    /// Once the layer is verified, it is synced and published even if the pull is cancelled.
     async fn unpack(
         &self,
-        chunks: mpsc::Receiver<Bytes>,
-        scratch: Scratch,
-        layer: &Layer,
-        is_new: bool,
-    ) -> Result<Option<Staged>> {
-        let mut spool = Spool::new(scratch.download(), chunks);
-        let streaming = spool.fill().await?;
+        layer: &PulledLayer,
+        download: Arc<Claim>,
+        streaming: Option<SemaphorePermit<'static>>,
+    ) -> Result<()> {
         let cancel = CancellationToken::new();
         let _cancel_on_drop = cancel.clone().drop_guard();
-        let ingest = Ingest { digest: layer.blob.digest.clone(), diff_id: layer.diff_id.clone(), cancel };
+        let ingest =
+            Ingest { digest: Some(layer.blob.clone()), diff_id: layer.diff_id.clone(), cancel: cancel.clone() };
+        let store = self.store.clone();
+        let name = layer.diff_id.hex().to_owned();
         let origin = self.origin(layer);
         let is_streaming = streaming.is_some();
         let write = move || {
             let _permit = streaming;
-            let chunks = spool.into_chunks()?;
-            if !is_new {
-                return ingest.run(chunks, None).map(|_| None);
-            }
-            scratch.stage(Some(origin), |into| ingest.run(chunks, Some(into)).map(Some))
+            store.add_layer(&name, Some(origin), |into| {
+                let traits = ingest.run(download.chunks(cancel), into)?;
+                // Before the layer is synced, which would write these pieces to the disk as well.
+                download.remove_verified().map(|()| traits)
+            })
         };
         let write = async { if is_streaming { host::blocking(write).await } else { UNPACKING.run(write).await } };
         failpoint::around("pull.write", &self.name, write).await
+    }
+}
+
+enum Failed {
+    Fetch(Error),
+    Unpack(Error),
+}
+
+/// Waits until a download may be unpacked as it arrives. That keeps a thread, files and a decompression window for as
+/// long as the registry takes, so it is only for a download that is fast, and only if a thread is free.
+async fn streaming_permit(download: &Claim) -> Option<SemaphorePermit<'static>> {
+    let mut updates = download.progress.subscribe();
+    loop {
+        updates.changed().await.ok()?;
+        let is_fast = updates.borrow().rate.is_some_and(|rate| rate.has_averaged(FAST));
+        if is_fast && let Ok(permit) = STREAMING.try_acquire() {
+            return Some(permit);
+        }
     }
 }

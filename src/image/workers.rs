@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::runtime::{Builder, Handle, Runtime};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio::task::JoinHandle;
 use tracing::Instrument;
 
@@ -19,6 +19,9 @@ const THREAD_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Long enough for the connections and threads of a finished task to have gone.
 const TRIM_DELAY: Duration = Duration::from_secs(2);
 
+/// For all downloads together, beyond the first of each.
+const MOST_EXTRA_CONNECTIONS: usize = 64;
+
 /// Unpacking layers as they arrive, which may wait for a registry. So nothing ever queues for these threads.
 pub static STREAMING: Semaphore = Semaphore::const_new(32);
 /// Unpacking layers that have arrived whole, and merging the folders of an image.
@@ -29,10 +32,16 @@ pub static REMOVALS: Share = Share::new(4);
 /// The C library's name lookups, which cannot be interrupted.
 pub static LOOKUPS: Share = Share::new(128);
 
+/// For one image. Two for each core: one computes while the other waits for the network or the disk.
+pub fn layers_at_once() -> usize {
+    std::thread::available_parallelism().map_or(4, |cores| (2 * cores.get()).clamp(3, 8))
+}
+
 /// A tokio runtime. The shares above add up to less than its 512 blocking threads, so a full one never delays another.
 pub struct Workers {
     connections: Arc<Semaphore>,
     connection_limit: usize,
+    extra_connections: Semaphore,
     task_ended: Arc<Notify>,
     handle: Handle,
     /// Taken only when this is dropped.
@@ -55,6 +64,7 @@ impl Workers {
         Ok(Self {
             connections: Arc::new(Semaphore::new(connection_limit)),
             connection_limit,
+            extra_connections: Semaphore::new(MOST_EXTRA_CONNECTIONS.min(connection_limit / 8)),
             task_ended,
             handle: runtime.handle().clone(),
             runtime: Some(runtime),
@@ -85,6 +95,11 @@ impl Workers {
         let full =
             |_| format_err!(Exhausted, "pulls have {limit} connections open, a third of the limit on open files");
         self.connections.clone().try_acquire_owned().map_err(full)
+    }
+
+    /// Allows a download one more connection. These are few, so that large pulls never use up a small one's.
+    pub fn extra_connection(&self) -> Option<SemaphorePermit<'_>> {
+        self.extra_connections.try_acquire().ok()
     }
 }
 

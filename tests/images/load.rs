@@ -4,7 +4,7 @@ use belay_lab::image::{Artifact, noise};
 use belay_lab::prelude::*;
 use futures_util::future::try_join_all;
 
-use crate::{data, nothing_left, run, small, start, stored};
+use crate::{data, layer_file, nothing_left, run, small, start, stored};
 
 /// Four layers that no other image has.
 fn numbered(index: usize, size: usize) -> Artifact {
@@ -116,15 +116,15 @@ fn downloads_that_stall_after_a_fast_start_leave_a_healthy_pull_its_way_through_
         let push = |(index, image)| registry.push(&format!("stalled-{index}"), image);
         let pulls: Vec<_> = images.iter().enumerate().map(push).map(|name| belay.pull(&name)).collect();
         eventually(async || {
-            let is_on_disk = |name: &String| belay.root.join(format!("images/scratch/{name}/download")).exists();
-            ensure!(stored(&belay, "scratch")?.iter().filter(|name| is_on_disk(name)).count() >= 28, "too few wait");
+            let is_on_disk = |name: &&String| belay.root.join(format!("images/downloads/{name}/0")).exists();
+            let saved = stored(&belay, "downloads")?.iter().filter(is_on_disk).count();
+            ensure!(saved >= 60 && stored(&belay, "scratch")?.len() == 32, "a thread is still free");
             Ok(())
         })
         .await?;
         let healthy = small(&["a"]);
         belay.pull(&registry.push("healthy", &healthy)).await?;
-        let layer = belay.root.join("images/layers").join(&healthy.layers[0].digest[7..]);
-        assert!(std::fs::read(layer.join("fs/a"))? == data("a") && !layer.join("download").exists());
+        assert!(layer_file(&belay, &healthy, 0, "a")? == data("a"));
         drop(stall);
         assert!(try_join_all(pulls).await?.iter().eq(images.iter().map(Artifact::id)));
         Ok(())

@@ -5,10 +5,13 @@ mod bad_input;
 mod canary;
 mod formats;
 mod hosts;
+mod import;
 mod load;
 mod logins;
 mod network;
 mod parsers;
+mod ranges;
+mod resume;
 mod sharing;
 mod sparse;
 mod store;
@@ -57,7 +60,18 @@ fn stored(belay: &Daemon, folder: &str) -> Result<Vec<String>> {
     entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
-/// No image, and no file or connection beyond the baseline.
+/// A file of an image's layer, which is not compressed, as the store has it.
+fn layer_file(belay: &Daemon, image: &Artifact, layer: usize, file: &str) -> Result<Vec<u8>> {
+    Ok(std::fs::read(belay.root.join(format!("images/layers/{}/fs/{file}", &image.layers[layer].digest[7..])))?)
+}
+
+/// According to ImageFsInfo.
+async fn used_bytes(belay: &Cri) -> Result<u64> {
+    let reply = belay.images().image_fs_info(api::ImageFsInfoRequest {}).await?.into_inner();
+    Ok(reply.image_filesystems.first().and_then(|usage| usage.used_bytes).context("no usage")?.value)
+}
+
+/// No image, and no file or connection beyond the baseline once stopped pulls are discarded.
 async fn nothing_left(belay: &Daemon) -> Result<()> {
     assert_eq!(belay.list_images().await?, []);
     belay.clean().await

@@ -103,14 +103,14 @@ fn neither_a_slow_download_nor_a_slow_unpack_is_a_stall() {
 }
 
 #[test]
-fn a_pull_that_nobody_waits_for_closes_its_connection_and_leaves_nothing() {
+fn a_pull_that_nobody_waits_for_closes_its_connection_and_leaves_nothing_unlisted() {
     on_node(async |node| {
         let ((belay, registry), image) = (start(node).await?, small(&["a", "b"]));
         let name = registry.push("app", &image);
         let mut stall = registry.on(&image.layers[1].digest, Fault::Stall(30_000));
         let pull = belay.pull(&name);
         eventually(async || {
-            ensure!((stored(&belay, "layers")?.len(), stored(&belay, "scratch")?.len()) == (1, 1), "not half done");
+            ensure!((stored(&belay, "layers")?.len(), stored(&belay, "downloads")?.len()) == (1, 1), "not half done");
             Ok(())
         })
         .await?;

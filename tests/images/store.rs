@@ -78,22 +78,6 @@ fn the_file_system_report_counts_each_layer_once() {
 }
 
 #[test]
-fn a_pull_that_is_killed_half_way_is_cleared_at_the_next_start() {
-    on_node(async |node| {
-        let ((mut belay, registry), image) = (start(node).await?, small(&["a", "b"]));
-        let _stall = registry.on(&image.layers[1].digest, Fault::Stall(30_000));
-        let _pull = belay.pull(&registry.push("app", &image));
-        eventually(async || {
-            ensure!((stored(&belay, "layers")?.len(), stored(&belay, "scratch")?.len()) == (1, 1), "not half done");
-            Ok(())
-        })
-        .await?;
-        belay.crash().await?;
-        nothing_left(&belay).await
-    })
-}
-
-#[test]
 fn a_damaged_record_is_set_aside_and_the_image_can_be_pulled_again() {
     on_node(async |node| {
         let (mut belay, registry) = start(node).await?;

@@ -55,6 +55,10 @@ async fn each_wait_is_named(stage: &Stage<'_>) -> Result<()> {
         let stuck = stage.stuck(wait, stage.pod(name)).await?;
         let waiting = event(stage, name, "Waiting", words).await?;
         ensure!(waiting["message"].as_str().is_some_and(|text| text.starts_with("waiting ")), "{waiting}");
+        if wait == Wait::Pull {
+            event(stage, name, "Waiting", "0 of 1 layers ready, ").await?;
+            event(stage, name, "Waiting", " left").await?;
+        }
         let belay = belay_binary();
         let described = stage.cluster.kubectl(&format!("describe pod {name}")).await?;
         for shown in

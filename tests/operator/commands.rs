@@ -4,7 +4,8 @@ use belay_lab::prelude::*;
 
 use crate::{json_of, says, typed};
 
-const OF_THE_DAEMON: [&str; 5] = ["pods", "explain web", "abandon web --yes", "audit", "config --running"];
+const OF_THE_DAEMON: [&str; 7] =
+    ["pods", "explain web", "abandon web --yes", "audit", "config --running", "pulls", "import /dev/null"];
 
 #[test]
 fn without_a_daemon_or_without_rights_each_says_what_to_do() {
@@ -75,8 +76,19 @@ fn colour_is_for_a_terminal_and_a_plugin_cannot_drive_one() {
 
 #[tokio::test]
 async fn the_manual_and_the_completions_know_every_command() -> Result<()> {
-    let sections =
-        ["SERVE", "PODS", "EXPLAIN", "ABANDON", "AUDIT", "DOCTOR", "CONFIG", "EXIT STATUS", r"\-\-cni\-bin\-dir"];
+    let sections = [
+        "SERVE",
+        "PODS",
+        "EXPLAIN",
+        "ABANDON",
+        "AUDIT",
+        "PULLS",
+        "IMPORT",
+        "DOCTOR",
+        "CONFIG",
+        "EXIT STATUS",
+        r"\-\-cni\-bin\-dir",
+    ];
     says("belay man", 0, &sections).await?;
     let complete = |words: &str| {
         let ask = "COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _belay belay \"${COMP_WORDS[-1]}\" \"${COMP_WORDS[-2]}\"";

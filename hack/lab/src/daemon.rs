@@ -9,6 +9,7 @@ use std::process::{ExitStatus, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use nix::mount::{MntFlags, umount2};
 use nix::sys::signal::Signal;
+use serde_json::Value;
 use tokio::process::{Child, Command};
 
 use crate::census::{Census, Kind, mount_points};
@@ -280,9 +281,29 @@ impl Daemon {
         Ok(())
     }
 
+    /// Runs `belay ARGUMENTS` against this daemon, as a shell line.
+    pub async fn tool(&self, arguments: &str) -> Result<String> {
+        sh(format!("exec {:?} {arguments} --socket {:?}", belay_binary(), self.socket)).await
+    }
+
+    /// What `belay pulls` lists.
+    pub async fn pulls(&self) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.tool("pulls -o json").await?.parse::<Value>()?["pulls"].take())?)
+    }
+
+    /// What a stopped pull keeps is listed, and so no leak. Whatever remains after this is one.
+    pub async fn discard_stopped_pulls(&self) -> Result<()> {
+        let has_any = fs::read_dir(self.root.join("images/pulls")).is_ok_and(|mut records| records.next().is_some());
+        if has_any && self.child.is_some() { self.tool("pulls --discard").await.map(drop) } else { Ok(()) }
+    }
+
     /// Waits for the census to be back at its baseline. It polls because the kernel frees a network namespace late.
     pub async fn clean(&self) -> Result<()> {
-        eventually(async || self.census().await?.matches(&self.baseline)).await
+        eventually(async || {
+            self.discard_stopped_pulls().await?;
+            self.census().await?.matches(&self.baseline)
+        })
+        .await
     }
 
     /// `sweep`, then `clean`.

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use super::finding::{Finding, failed, ok, warning};
 use crate::base::admin::{GetFindingsRequest, GetSettingsRequest, Pod};
 use crate::base::error::{Error, Kind, Result};
+use crate::base::text::duration;
 use crate::cli::client::{QUICK, call};
 use crate::cli::config::Config;
-use crate::cli::output::duration;
 use crate::cli::pods::{ask_for_list, full_name};
 use crate::cli::settings::Flags;
 

@@ -3,10 +3,11 @@
 mod audit;
 mod containers;
 mod explain;
+mod images;
 
 use std::sync::Arc;
 
-use tonic::Request;
+use tonic::{Request, Streaming};
 
 pub use self::containers::container_statuses;
 pub use self::explain::{ShownPhase, explain};
@@ -44,6 +45,20 @@ impl Admin for Service {
     async fn audit(&self, request: Request<AuditRequest>) -> Reply<AuditReport> {
         let pods = self.pods.clone();
         reply(blocking(move || audit::audit(&pods, request.get_ref().fix)).await?)
+    }
+
+    async fn list_pulls(&self, _: Request<ListPullsRequest>) -> Reply<PullList> {
+        reply(images::pull_list(self.pods.node.images.pulls()))
+    }
+
+    async fn discard_pulls(&self, _: Request<DiscardPullsRequest>) -> Reply<PullList> {
+        reply(images::pull_list(self.pods.node.images.discard_stopped_pulls().await?))
+    }
+
+    type ImportStream = images::Reports;
+
+    async fn import(&self, requests: Request<Streaming<ImportRequest>>) -> Reply<Self::ImportStream> {
+        reply(images::import(self.pods.node.images.clone(), requests.into_inner()))
     }
 
     async fn get_settings(&self, _: Request<GetSettingsRequest>) -> Reply<Settings> {

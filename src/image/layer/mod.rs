@@ -21,7 +21,8 @@ use crate::{bail, format_err};
 const BUFFER: usize = 256 << 10;
 
 pub struct Ingest {
-    pub digest: Digest,
+    /// Of the blob. The archives of `docker save` name none.
+    pub digest: Option<Digest>,
     pub diff_id: Digest,
     pub cancel: CancellationToken,
 }
@@ -30,7 +31,8 @@ impl Ingest {
     /// Blocks until the chunks end. With no folder to unpack into, it only verifies.
     pub fn run(self, chunks: impl Iterator<Item = io::Result<Bytes>>, into: Option<&Path>) -> Result<Traits> {
         let mut chunks = chunks.take_while(|_| !self.cancel.is_cancelled());
-        let mut blob = Blob { chunks: &mut chunks, current: Bytes::new(), verifier: self.digest.verifier() };
+        let verifier = self.digest.as_ref().map(Digest::verifier);
+        let mut blob = Blob { chunks: &mut chunks, current: Bytes::new(), verifier };
         let mut content = self.diff_id.verifier();
         let outcome = decompress(&mut blob).and_then(|inner| {
             let mut tar =
@@ -42,7 +44,7 @@ impl Ingest {
         // Damage in transit first shows as a broken archive, but the digest names the real cause.
         if outcome.as_ref().err().is_none_or(|error| error.kind == Kind::Invalid) {
             drain(&mut blob)?;
-            blob.verifier.finish()?;
+            blob.verifier.map_or(Ok(()), Verifier::finish)?;
         }
         let traits = outcome?;
         content.finish().context("it is not the layer that the image's config names")?;
@@ -51,9 +53,9 @@ impl Ingest {
 }
 
 /// Goes by the first bytes, because media types in the wild are often wrong.
-fn decompress<'a>(blob: &'a mut Blob) -> Result<Box<dyn Read + 'a>> {
+pub fn decompress<'a>(mut blob: impl BufRead + 'a) -> Result<Box<dyn Read + 'a>> {
     let mut magic = Vec::new();
-    blob.take(6).read_to_end(&mut magic)?;
+    blob.by_ref().take(6).read_to_end(&mut magic)?;
     let whole = Read::chain(io::Cursor::new(magic.clone()), blob);
     Ok(match magic[..] {
         [0x1f, 0x8b, 8, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
@@ -61,7 +63,7 @@ fn decompress<'a>(blob: &'a mut Blob) -> Result<Box<dyn Read + 'a>> {
             Box::new(zstd::Decoder::with_buffer(whole)?)
         }
         [0xfd, b'7', b'z', b'X', b'Z', 0] | [b'B', b'Z', b'h', _, b'1', b'A'] => {
-            bail!(Invalid, "xz and bzip2 layers are not supported; use gzip or zstd")
+            bail!(Invalid, "xz and bzip2 are not supported; use gzip or zstd")
         }
         _ => Box::new(whole),
     })
@@ -77,7 +79,7 @@ fn drain(mut rest: impl BufRead) -> io::Result<()> {
 struct Blob<'a> {
     chunks: &'a mut dyn Iterator<Item = io::Result<Bytes>>,
     current: Bytes,
-    verifier: Verifier,
+    verifier: Option<Verifier>,
 }
 
 impl BufRead for Blob<'_> {
@@ -85,7 +87,7 @@ impl BufRead for Blob<'_> {
         while self.current.is_empty()
             && let Some(chunk) = self.chunks.next().transpose()?
         {
-            self.verifier.update(&chunk);
+            self.verifier.iter_mut().for_each(|verifier| verifier.update(&chunk));
             self.current = chunk;
         }
         Ok(&self.current)

@@ -1,14 +1,13 @@
 //! The distribution API of one host, for one repository and one caller's login.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::ops::Range;
 
-use bytes::Bytes;
-use hyper::header::{ACCEPT, CONTENT_RANGE, HeaderValue, RANGE};
+use hyper::header::{ACCEPT, HeaderValue, RANGE};
 use hyper::{Method, StatusCode};
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::Mutex;
 use url::Url;
 
+use super::blob::BlobBody;
 use super::hosts::{self, authority};
 use super::http::{Authorization, Backoff, Failure, Http, Request, Response};
 use super::login::{self, Access, Challenge, Secret};
@@ -16,11 +15,8 @@ use super::token::TokenRequest;
 use crate::base::error::{Kind, Result};
 use crate::format_err;
 use crate::image::digest::Digest;
-use crate::image::manifest::{Descriptor, LARGEST_DOCUMENT, MEDIA_TYPES};
+use crate::image::manifest::{LARGEST_DOCUMENT, MEDIA_TYPES};
 use crate::image::reference::Reference;
-
-/// A download that gets this much further has earned a fresh set of retries.
-const REAL_PROGRESS: u64 = 256 << 10;
 
 pub struct Endpoint {
     pub http: Http,
@@ -28,19 +24,18 @@ pub struct Endpoint {
     access: Access,
     /// The answer to the last challenge. Locked during a login, so that parallel requests make only one.
     authorization: Mutex<Option<Authorization>>,
-    received: Arc<AtomicU64>,
 }
 
 impl Endpoint {
-    pub fn new(http: Http, reference: Reference, access: Access, received: Arc<AtomicU64>) -> Self {
-        Self { http, reference, access, authorization: Mutex::default(), received }
+    pub fn new(http: Http, reference: Reference, access: Access) -> Self {
+        Self { http, reference, access, authorization: Mutex::default() }
     }
 
     /// A manifest or a config, whole.
     pub async fn document(&self, path: &str) -> Result<Vec<u8>> {
         let mut backoff = Backoff::default();
         loop {
-            let fetch = async { self.http.body(self.request(Method::GET, path, 0).await?, LARGEST_DOCUMENT).await };
+            let fetch = async { self.http.body(self.request(Method::GET, path, None).await?, LARGEST_DOCUMENT).await };
             match fetch.await {
                 Ok(body) => return Ok(body),
                 Err(failure) => backoff.wait(failure).await?,
@@ -50,7 +45,7 @@ impl Endpoint {
 
     /// The digest of a manifest, if the host tells it at the first try without sending the manifest.
     pub async fn peek(&self, path: &str) -> Result<Option<Digest>> {
-        match self.request(Method::HEAD, path, 0).await {
+        match self.request(Method::HEAD, path, None).await {
             Ok(response) => {
                 Ok(response.headers.get("docker-content-digest").and_then(|digest| digest.to_str().ok()?.parse().ok()))
             }
@@ -60,69 +55,42 @@ impl Endpoint {
     }
 
     /// Asks whether this caller could download a blob.
-    pub async fn confirm(&self, blob: &Descriptor) -> Result<()> {
+    pub async fn confirm(&self, blob: &Digest) -> Result<()> {
         let mut backoff = Backoff::default();
-        while let Err(failure) = self.request(Method::HEAD, &format!("blobs/{}", blob.digest), 0).await {
+        while let Err(failure) = self.request(Method::HEAD, &format!("blobs/{blob}"), None).await {
             backoff.wait(failure).await?;
         }
         Ok(())
     }
 
-    /// Sends exactly `blob.size` bytes to `sink`, resuming after a break. It ends early if the sink closes.
-    pub async fn stream(&self, blob: &Descriptor, sink: mpsc::Sender<Bytes>) -> Result<()> {
-        let mut backoff = Backoff::default();
-        let mut sent = 0;
-        let mut mark = 0;
-        while let Err(failure) = self.stream_rest(blob, &mut sent, &sink).await {
-            if sent >= mark + REAL_PROGRESS {
-                (backoff, mark) = (Backoff::default(), sent);
-            }
-            backoff.wait(failure).await?;
-        }
-        Ok(())
+    /// One try at a range of a blob of `size` bytes. It always goes to the host itself, because a URL that an earlier
+    /// request was redirected to may have expired.
+    pub async fn blob(&self, blob: &Digest, size: u64, wanted: Range<u64>) -> Result<BlobBody<'_>, Failure> {
+        let range = match wanted {
+            Range { start, end } if end < size => Some(format!("bytes={start}-{}", end - 1)),
+            Range { start: 0, .. } => None,
+            Range { start, .. } => Some(format!("bytes={start}-")),
+        };
+        let response = self.request(Method::GET, &format!("blobs/{blob}"), range).await?;
+        Ok(BlobBody::new(&self.http, response, size, wanted)?)
     }
 
-    async fn stream_rest(&self, blob: &Descriptor, sent: &mut u64, sink: &mpsc::Sender<Bytes>) -> Result<(), Failure> {
-        let size = blob.size;
-        let wrong_size =
-            |actual: &str| format_err!(Invalid, "wrong size: the manifest says {size} bytes, but it has {actual}");
-        let mut response = self.request(Method::GET, &format!("blobs/{}", blob.digest), *sent).await?;
-        let mut position = range_start(&response, *sent)?;
-        let total = response.content_length().map(|length| length.saturating_add(position));
-        if let Some(total) = total.filter(|&total| total != size && response.status == StatusCode::OK) {
-            return Err(wrong_size(&total.to_string()).into());
+    /// Asks for the first byte of a blob that has more.
+    pub async fn serves_ranges(&self, blob: &Digest, size: u64) -> Result<bool, Failure> {
+        let mut body = self.blob(blob, size, 0..1).await?;
+        if body.end == 1 {
+            body.read(0..1).await?;
+            body.finish().await?;
         }
-        loop {
-            let chunk = match self.http.chunk(&mut response).await {
-                Ok(None) | Err(_) if *sent == size => return Ok(()),
-                Ok(None) => {
-                    return Err(Failure::passing(format_err!(Unavailable, "cut off after {sent} of {size} bytes")));
-                }
-                Ok(Some(chunk)) => chunk,
-                Err(failure) => return Err(failure),
-            };
-            position += chunk.len() as u64;
-            if position > size {
-                return Err(wrong_size("more").into());
-            }
-            // A server that ignores Range starts again with what we have.
-            if let Some(fresh @ 1..) = position.checked_sub(*sent) {
-                if sink.send(chunk.slice(chunk.len() - fresh as usize..)).await.is_err() {
-                    return Ok(());
-                }
-                self.received.fetch_add(fresh, Relaxed);
-                *sent = position;
-            }
-        }
+        Ok(body.end == 1)
     }
 
     /// Logs in when challenged, which happens again whenever a token has expired.
-    async fn request(&self, method: Method, path: &str, offset: u64) -> Result<Response, Failure> {
+    async fn request(&self, method: Method, path: &str, range: Option<String>) -> Result<Response, Failure> {
         let mut request = Request::new(method, self.url(path));
         let accept = if path.starts_with("manifests/") { MEDIA_TYPES } else { "*/*" };
         request.headers.insert(ACCEPT, HeaderValue::from_static(accept));
-        let range = HeaderValue::try_from(format!("bytes={offset}-")).ok().filter(|_| offset > 0);
-        request.headers.extend(range.map(|range| (RANGE, range)));
+        request.headers.extend(range.and_then(|range| Some((RANGE, range.try_into().ok()?))));
         request.authorization = self.authorization.lock().await.clone();
 
         let mut response = self.http.send(&request).await?;
@@ -209,16 +177,4 @@ impl Endpoint {
 
 fn challenge_in(response: &Response) -> Option<Challenge> {
     Challenge::find(&response.headers).filter(|_| response.status == StatusCode::UNAUTHORIZED)
-}
-
-/// Where in the blob a response begins.
-fn range_start(response: &Response, wanted: u64) -> Result<u64> {
-    if response.status != StatusCode::PARTIAL_CONTENT {
-        return Ok(0);
-    }
-    let range = response.headers.get(CONTENT_RANGE).and_then(|value| value.to_str().ok());
-    let start = range.and_then(|range| range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok());
-    start
-        .filter(|&start| start <= wanted)
-        .ok_or_else(|| format_err!(Invalid, "answered with a range that was not asked for"))
 }

@@ -23,7 +23,8 @@ use crate::base::error::{Error, Kind, Result};
 use crate::base::text::excerpt;
 use crate::{format_err, host};
 
-const IDLE_CONNECTIONS: usize = 2;
+/// For one blob. Only HTTP/1.1 is spoken, so each request has a TCP connection and a window of its own.
+pub const MOST_CONNECTIONS: usize = 16;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most that is read from a connection at once, and so also the limit on an answer's headers.
 const READ_BUFFER: usize = 256 << 10;
@@ -138,7 +139,7 @@ impl Http {
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(IDLE_CONNECTIONS)
+            .pool_max_idle_per_host(MOST_CONNECTIONS)
             .http1_max_buf_size(READ_BUFFER)
             .build(Connector::new(network.clone(), host.clone()));
         let stall_timeout = if stall_timeout.is_zero() { Duration::MAX } else { stall_timeout };

@@ -1,5 +1,6 @@
 //! A repository as one caller sees it: its mirrors in order, then the registry itself.
 
+mod blob;
 mod connect;
 mod endpoint;
 pub mod hosts;
@@ -9,11 +10,13 @@ mod tls;
 mod token;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+pub use self::blob::BlobBody;
 pub use self::connect::Network;
 pub use self::endpoint::Endpoint;
 use self::http::Http;
+pub use self::http::{Backoff, Failure, MOST_CONNECTIONS};
 use self::login::{Access, Login};
 use super::Settings;
 use super::digest::Digest;
@@ -28,7 +31,6 @@ pub struct Repository {
     pub reference: Reference,
     /// Each with whether it was found to be down.
     endpoints: Vec<(Arc<Endpoint>, AtomicBool)>,
-    received: Arc<AtomicU64>,
 }
 
 pub enum Resolved<T> {
@@ -46,19 +48,13 @@ impl Repository {
         let login = Login::new(auth.unwrap_or_default(), &reference.registry)?;
         let dir = settings.registry_config_dir.clone();
         let registry = reference.registry.clone();
-        let received = Arc::<AtomicU64>::default();
         let hosts = FILES.run(move || hosts::load(&dir, &registry)).await?;
         let endpoints = hosts.into_iter().flat_map(hosts::Host::with_each_identity).map(|host| {
             let access = login.as_ref().map_or(Access::Anonymous, |login| login.for_host(&host, &reference.registry));
             let http = Http::new(host, network.clone(), settings.stall_timeout);
-            (Arc::new(Endpoint::new(http, reference.clone(), access, received.clone())), AtomicBool::new(false))
+            (Arc::new(Endpoint::new(http, reference.clone(), access)), AtomicBool::new(false))
         });
-        Ok(Self { endpoints: endpoints.collect(), reference, received })
-    }
-
-    /// Bytes of layers so far.
-    pub fn received(&self) -> u64 {
-        self.received.load(Relaxed)
+        Ok(Self { endpoints: endpoints.collect(), reference })
     }
 
     /// What the reference names. If it `was_pulled` before, its digest is asked for first, since Docker Hub counts each

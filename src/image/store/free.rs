@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::records::LAYER_RECORD;
-use super::{State, Store};
+use super::{State, Store, unique_name};
 use crate::base::error::Result;
 use crate::base::lock;
-use crate::host::{self, fs};
+use crate::host::fs;
+use crate::image::workers::REMOVALS;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -53,7 +53,7 @@ impl Drop for Lease {
     }
 }
 
-/// A layer in the making. Unless it has been moved into place, it is removed once dropped.
+/// A folder for a layer in the making, or for an archive. Unless it has been moved into place, it is removed once dropped.
 pub struct Scratch {
     store: Arc<Store>,
     path: PathBuf,
@@ -67,12 +67,7 @@ impl Scratch {
         fs::make_dir(&scratch.path, 0o755).map(|()| scratch)
     }
 
-    /// Where a blob may wait to be unpacked.
-    pub fn download(&self) -> PathBuf {
-        self.path.join("download")
-    }
-
-    pub(super) fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         &self.path
     }
 }
@@ -99,8 +94,7 @@ impl State {
 
 impl Store {
     fn scratch_path(&self) -> PathBuf {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        self.dir.join(format!("scratch/{}-{}", host::now(), COUNT.fetch_add(1, Relaxed)))
+        self.dir.join("scratch").join(unique_name())
     }
 
     /// Starts a thread that lives until all garbage is gone, unless there is one.
@@ -111,6 +105,12 @@ impl Store {
                 std::thread::Builder::new().name("free-layers".into()).spawn(move || store.collect_until_done());
             state.is_collecting = thread.inspect_err(|why| tracing::warn!("freeing layers is put off: {why}")).is_ok();
         }
+    }
+
+    /// Returns once all that is garbage now is gone.
+    pub(in crate::image) async fn collect_now(self: &Arc<Self>) -> Result<()> {
+        let store = self.clone();
+        self.workers.spawn(REMOVALS.run(move || store.collect())).await?
     }
 
     fn collect_until_done(&self) {

@@ -24,7 +24,7 @@ impl Store {
     }
 
     pub(super) fn load(&self) -> Result<()> {
-        for part in ["records", "layers", "scratch"] {
+        for part in ["records", "layers", "pulls", "downloads", "scratch"] {
             fs::make_dir(&self.dir.join(part), 0o700)?;
         }
         fs::sync_dir(&self.dir).and_then(|()| fs::sync_dir(&self.settings.root))?;
@@ -48,6 +48,7 @@ impl Store {
             records.extend(self.salvage(&mut state, &path, record));
         }
         self.admit(records, &mut state);
+        self.load_pulls(&mut state)?;
         if !state.unreadable.is_empty() {
             // There is no telling which layers such a record needs.
             state.layers.values_mut().for_each(|slot| slot.users += 1);

@@ -4,18 +4,27 @@ mod free;
 mod load;
 mod publish;
 mod records;
+mod retention;
+mod unfinished;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use tokio::sync::Notify;
+
 pub use self::free::{Lease, Scratch};
-pub use self::publish::Staged;
-pub use self::records::Origin;
+pub use self::publish::Names;
 use self::records::{ImageRecord, LayerRecord};
+pub use self::records::{Origin, PullRecord, PulledLayer};
+pub use self::retention::Retention;
+use self::unfinished::Pulls;
+pub use self::unfinished::{Claim, PullStatus, Running};
 use super::Image;
 use super::digest::{Digest, is_hex};
+use super::pin::Pin;
 use super::reference::Reference;
 use super::registry::Network;
 use super::single_flight::SingleFlight;
@@ -23,7 +32,7 @@ use super::workers::{REMOVALS, Workers};
 use crate::base::error::{Context, Error, Result};
 use crate::base::lock;
 use crate::base::text::excerpt;
-use crate::host::fs;
+use crate::host::{self, fs};
 use crate::{ensure, format_err};
 
 /// Anything shorter is too likely to be meant as a name.
@@ -34,6 +43,8 @@ pub struct Settings {
     pub root: PathBuf,
     pub registry_config_dir: PathBuf,
     pub stall_timeout: Duration,
+    pub retention: Retention,
+    pub pins: Vec<Pin>,
 }
 
 pub struct Store {
@@ -43,6 +54,7 @@ pub struct Store {
     /// Layers on their way, by blob and diff id.
     pub(super) downloads: SingleFlight<(Origin, Digest), Result<bool>>,
     dir: PathBuf,
+    pull_stopped: Notify,
     /// Never held across I/O.
     state: Mutex<State>,
     /// Held, on a blocking thread, across each change to `records/` or `layers/`. Taken before `state`.
@@ -55,6 +67,7 @@ pub struct Store {
 struct State {
     images: BTreeMap<String, ImageRecord>,
     layers: HashMap<String, Slot>,
+    pulls: Pulls,
     /// Records that must not be overwritten, and why.
     unreadable: HashMap<PathBuf, Error>,
     trash: Vec<PathBuf>,
@@ -66,7 +79,7 @@ struct State {
 /// A layer's name. It can have users before it has files, which is how a pull keeps what it is about to find or make.
 #[derive(Default)]
 struct Slot {
-    /// Images and leases.
+    /// Images, unfinished pulls and leases.
     users: usize,
     is_on_disk: bool,
     /// Present while the layer is whole.
@@ -83,6 +96,7 @@ impl Store {
             network: Arc::new(Network::new(workers.clone())),
             workers,
             downloads: SingleFlight::default(),
+            pull_stopped: Notify::new(),
             state: Mutex::default(),
             writer: Mutex::default(),
             collector: Mutex::default(),
@@ -123,6 +137,11 @@ impl Store {
         let mut state = self.state();
         state.is_recovered = true;
         self.collect_soon(&mut state);
+        self.workers.spawn(self.clone().enforce_retention());
+    }
+
+    pub fn is_pinned(&self, image: &Image) -> bool {
+        self.settings.pins.iter().any(|pin| image.repo_tags.iter().chain(&image.repo_digests).any(|name| pin.has(name)))
     }
 
     /// Removes an image under all its names. An unknown one is gone already.
@@ -143,10 +162,11 @@ impl Store {
         self.workers.spawn(REMOVALS.run(remove)).await?
     }
 
-    /// What the layers take on disk, each counted once.
+    /// What the layers and downloads take on disk, each counted once.
     pub fn usage(&self) -> fs::Usage {
         let state = self.state();
-        let each = || state.layers.values().filter_map(|slot| Some(slot.record.as_ref()?.usage));
+        let layers = || state.layers.values().filter_map(|slot| Some(slot.record.as_ref()?.usage));
+        let each = || layers().chain(state.downloads().map(|download| download.usage()));
         fs::Usage { bytes: each().map(|usage| usage.bytes).sum(), inodes: each().map(|usage| usage.inodes).sum() }
     }
 
@@ -162,6 +182,12 @@ impl Store {
     fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
+}
+
+/// Sorts by time.
+fn unique_name() -> String {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    format!("{}-{}", host::now(), COUNT.fetch_add(1, Relaxed))
 }
 
 impl State {

@@ -21,15 +21,31 @@ use crate::{ensure, format_err};
 /// Forgetting one costs only a download.
 const MOST_ORIGINS: usize = 16;
 
+/// The full names that an image is to be listed under.
+pub struct Names {
+    pub tag: Option<String>,
+    pub digest: Option<String>,
+}
+
+impl Names {
+    /// `digest` is that of the manifest or index that `name` stands for, if there is one.
+    pub(in crate::image) fn of(name: Option<&Reference>, digest: Option<Digest>) -> Self {
+        Self {
+            tag: name.filter(|name| matches!(name.version, Version::Tag(_))).map(Reference::to_string),
+            digest: name.zip(digest).map(|(name, digest)| name.pinned_to(digest).to_string()),
+        }
+    }
+}
+
 /// A layer that is whole and on the disk, but not yet in its place.
-pub struct Staged {
+struct Staged {
     scratch: Scratch,
     record: LayerRecord,
 }
 
 impl Scratch {
     /// Has `write` fill a folder, and syncs that as a layer unless `write` returns `None`.
-    pub fn stage(
+    fn stage(
         self,
         origin: Option<Origin>,
         write: impl FnOnce(&Path) -> Result<Option<Traits>>,
@@ -47,8 +63,23 @@ impl Scratch {
 }
 
 impl Store {
-    /// The caller holds a lease on the name.
-    pub(in crate::image) fn publish_layer(&self, name: &str, Staged { mut scratch, record }: Staged) -> Result<()> {
+    /// Has `unpack` fill a new layer. If the layer is here already, `unpack` gets no folder, and only verifies its
+    /// input. The caller holds the name.
+    pub(in crate::image) fn add_layer(
+        self: &Arc<Self>,
+        name: &str,
+        origin: Option<Origin>,
+        unpack: impl FnOnce(Option<&Path>) -> Result<Traits>,
+    ) -> Result<()> {
+        if self.origins(name).is_some() {
+            unpack(None)?;
+            return origin.map_or(Ok(()), |origin| self.add_origin(name, origin));
+        }
+        let staged = Scratch::new(self)?.stage(origin, |into| unpack(Some(into)).map(Some))?;
+        staged.map_or(Ok(()), |staged| self.publish_layer(name, staged))
+    }
+
+    fn publish_layer(&self, name: &str, Staged { mut scratch, record }: Staged) -> Result<()> {
         let writer = lock(&self.writer);
         if self.origins(name).is_some() {
             drop(writer);
@@ -67,7 +98,7 @@ impl Store {
         synced
     }
 
-    pub(in crate::image) fn add_origin(&self, name: &str, origin: Origin) -> Result<()> {
+    fn add_origin(&self, name: &str, origin: Origin) -> Result<()> {
         let _writer = lock(&self.writer);
         let mut record = Arc::unwrap_or_clone(self.whole_layer(name)?);
         record.origins.retain(|known| *known != origin);
@@ -129,15 +160,9 @@ impl Store {
         Ok((Image { id: id.to_string(), repo_tags: Vec::new(), repo_digests: Vec::new(), size, config, layers }, lease))
     }
 
-    /// Lists an image, whose layers the caller holds, under a reference and the digest that this resolved to.
-    pub(in crate::image) fn publish_image(
-        &self,
-        image: &Image,
-        name: &Reference,
-        digest: Digest,
-    ) -> Result<Arc<Image>> {
+    /// Lists an image whose layers the caller holds. The tag leaves any other image that has it.
+    pub(in crate::image) fn publish_image(&self, image: &Image, Names { tag, digest }: Names) -> Result<Arc<Image>> {
         let _writer = lock(&self.writer);
-        let tag = matches!(name.version, Version::Tag(_)).then(|| name.to_string());
         let state = self.state();
         state.ensure_writable(&self.record_path(&image.id))?;
         let known = state.images.get(&image.id).map(|record| record.image.clone());
@@ -151,7 +176,7 @@ impl Store {
         let add =
             |names: &mut Vec<String>, name: Option<String>| names.extend(name.filter(|name| !names.contains(name)));
         add(&mut named.repo_tags, tag.clone());
-        add(&mut named.repo_digests, Some(name.pinned_to(digest).to_string()));
+        add(&mut named.repo_digests, digest);
         if let Some(unchanged) = known.as_ref().filter(|known| ***known == named) {
             return Ok(unchanged.clone());
         }

@@ -4,6 +4,8 @@
 //! images/records/ID.json         an image: written after its layers, removed before them
 //! images/layers/NAME/fs/         a layer's files
 //! images/layers/NAME/layer.json  without it, the folder is only something to remove
+//! images/pulls/NAME.json         a pull that is running, or has stopped and keeps what has arrived
+//! images/downloads/NAME/         the pieces of a blob that such a pull names
 //! images/scratch/                on the way in or out
 //! ```
 
@@ -43,6 +45,27 @@ pub struct LayerRecord {
 pub struct Origin {
     pub registry: String,
     pub blob: Digest,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct PullRecord {
+    pub name: String,
+    pub registry: String,
+    pub layers: Vec<PulledLayer>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct PulledLayer {
+    pub blob: Digest,
+    pub size: u64,
+    pub diff_id: Digest,
+}
+
+impl PullRecord {
+    /// What the store calls its layers.
+    pub fn layer_names(&self) -> Vec<String> {
+        self.layers.iter().map(|layer| layer.diff_id.hex().to_owned()).collect()
+    }
 }
 
 #[derive(Serialize, Deserialize)]

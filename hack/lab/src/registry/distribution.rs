@@ -1,7 +1,7 @@
 //! Debian's docker-registry, filled through its own upload API.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -9,7 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
 
 use super::{PASSWORD, USER, split_tag};
-use crate::image::{Artifact, Blob};
+use crate::image::Artifact;
 use crate::node::Node;
 use crate::process::{quote, sh};
 use crate::wait::eventually;
@@ -92,17 +92,24 @@ impl Distribution {
         for child in &artifact.children {
             Box::pin(self.upload(repository, &child.manifest.digest, child)).await?;
         }
-        let base = format!("{}/v2/{repository}", self.url);
+        let file = self.dir.join("upload");
         for blob in artifact.blobs() {
-            let location = self.curl(&format!("-X POST -w '%header{{location}}' {base}/blobs/uploads/")).await?;
-            self.put(&format!("{location}&digest={}", blob.digest), "application/octet-stream", blob).await?;
+            fs::write(&file, &blob.bytes)?;
+            self.push_blob(repository, &file, &blob.digest).await?;
         }
-        self.put(&format!("{base}/manifests/{version}"), &artifact.manifest.media_type, &artifact.manifest).await
+        fs::write(&file, &artifact.manifest.bytes)?;
+        let url = format!("{}/v2/{repository}/manifests/{version}", self.url);
+        self.put(&url, &artifact.manifest.media_type, &file).await
     }
 
-    async fn put(&self, url: &str, kind: &str, blob: &Blob) -> Result<()> {
-        fs::write(self.dir.join("upload"), &blob.bytes)?;
-        self.curl(&format!("-T upload -H 'Content-Type: {kind}' {}", quote(url))).await.map(drop)
+    pub async fn push_blob(&self, repository: &str, file: &Path, digest: &str) -> Result<()> {
+        let uploads = format!("{}/v2/{repository}/blobs/uploads/", self.url);
+        let location = self.curl(&format!("-X POST -w '%header{{location}}' {uploads}")).await?;
+        self.put(&format!("{location}&digest={digest}"), "application/octet-stream", file).await
+    }
+
+    async fn put(&self, url: &str, kind: &str, file: &Path) -> Result<()> {
+        self.curl(&format!("-T {file:?} -H 'Content-Type: {kind}' {}", quote(url))).await.map(drop)
     }
 
     async fn curl(&self, arguments: &str) -> Result<String> {

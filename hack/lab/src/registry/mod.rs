@@ -1,12 +1,14 @@
 //! Registries on the node's loopback: a scripted one that runs in this process, and Debian's docker-registry.
 
 mod distribution;
+mod link;
 mod scripted;
 mod wire;
 
 use anyhow::Result;
 
 pub use self::distribution::{Distribution, Security};
+pub use self::link::{Speed, Traffic};
 pub use self::scripted::{Fault, IDENTITY_TOKEN, Registry, Rule, Scheme};
 pub use self::wire::{Reply, Request};
 use crate::api::AuthConfig;

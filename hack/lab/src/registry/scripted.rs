@@ -14,6 +14,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::mpsc;
 
+use super::link::{Link, Speed, Traffic};
 use super::wire::{Reply, Request};
 use super::{PASSWORD, USER, split_tag};
 use crate::image::{Artifact, Blob};
@@ -24,6 +25,10 @@ pub const IDENTITY_TOKEN: &str = "refresh-token-of-ada";
 
 #[derive(Clone, Debug)]
 pub enum Fault {
+    /// None. It lets requests by before a later rule.
+    Pass,
+    /// Changes the last byte of the body.
+    WrongByte,
     /// In place of the real answer.
     Reply(Reply),
     /// Closes the connection without a word.
@@ -111,6 +116,7 @@ pub struct Registry {
     /// `127.0.0.1:PORT`
     pub address: String,
     state: Arc<Mutex<State>>,
+    link: Arc<Link>,
 }
 
 impl Registry {
@@ -128,7 +134,8 @@ impl Registry {
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         let listener = socket.listen(4096)?;
-        let registry = Self { address: listener.local_addr()?.to_string(), state: Arc::default() };
+        let registry =
+            Self { address: listener.local_addr()?.to_string(), state: Arc::default(), link: Arc::default() };
         registry.stand_in_for(node, &registry.address)?;
         let server = registry.clone();
         tokio::spawn(async move {
@@ -175,6 +182,16 @@ impl Registry {
         self.state.lock().unwrap().token_epoch += 1;
     }
 
+    /// For every body but those that a fault sends in parts.
+    pub fn set_speed(&self, speed: Speed) {
+        self.link.set_speed(speed);
+    }
+
+    /// Of the same bodies.
+    pub fn traffic(&self) -> Traffic {
+        self.link.traffic()
+    }
+
     /// Every request that [matches](Request::matches) meets the fault. The oldest rule wins.
     pub fn on(&self, pattern: &str, fault: Fault) -> Rule {
         self.on_first(usize::MAX, pattern, fault)
@@ -195,14 +212,14 @@ impl Registry {
         loop {
             let mut request = Request::read(&mut stream).await?;
             let Some((fault, events)) = self.arrive(&request) else {
-                send(&mut stream, &request, &self.answer(&request)).await?;
+                send(&self.link, &mut stream, &request, &self.answer(&request)).await?;
                 continue;
             };
             let _ = events.send(Event::Reached(request.clone()));
             if matches!(fault, Fault::IgnoreRange) {
                 request.headers.remove("range");
             }
-            let outcome = misbehave(&mut stream, &request, self.answer(&request), fault, &events).await;
+            let outcome = misbehave(&self.link, &mut stream, &request, self.answer(&request), fault, &events).await;
             outcome.inspect_err(|_| drop(events.send(Event::Abandoned)))?;
         }
     }
@@ -229,12 +246,10 @@ impl Registry {
                 Reply::error(404, "unknown to registry")
             };
         };
-        let start =
-            request.header("range").strip_prefix("bytes=").and_then(|range| range.strip_suffix('-')?.parse().ok());
         let size = blob.bytes.len();
-        let reply = match start.filter(|&start: &usize| start < size) {
-            Some(start) => Reply::new(206, blob.bytes.slice(start..))
-                .header("Content-Range", format!("bytes {start}-{}/{size}", size - 1)),
+        let reply = match request.range(size) {
+            Some(range) => Reply::new(206, blob.bytes.slice(range.clone()))
+                .header("Content-Range", format!("bytes {}-{}/{size}", range.start, range.end - 1)),
             None => Reply::new(200, blob.bytes.clone()),
         };
         reply.header("Content-Type", &blob.media_type).header("Docker-Content-Digest", &blob.digest)
@@ -267,13 +282,14 @@ impl Registry {
     }
 }
 
-async fn send(stream: &mut BufReader<TcpStream>, request: &Request, reply: &Reply) -> io::Result<()> {
+async fn send(link: &Link, stream: &mut BufReader<TcpStream>, request: &Request, reply: &Reply) -> io::Result<()> {
     stream.write_all(reply.head(true).as_bytes()).await?;
-    stream.write_all(if request.method == "HEAD" { &[] } else { &reply.body }).await
+    link.send(stream, if request.method == "HEAD" { &[] } else { &reply.body }).await
 }
 
 /// An error closes the connection.
 async fn misbehave(
+    link: &Link,
     stream: &mut BufReader<TcpStream>,
     request: &Request,
     reply: Reply,
@@ -289,13 +305,19 @@ async fn misbehave(
     };
     let mut body = if request.method == "HEAD" { Default::default() } else { reply.body.clone() };
     match fault {
-        Fault::Reply(other) => return send(stream, request, &other).await,
+        Fault::Pass | Fault::IgnoreRange => return send(link, stream, request, &reply).await,
+        Fault::Reply(other) => return send(link, stream, request, &other).await,
+        Fault::WrongByte => {
+            let mut wrong = reply.body.to_vec();
+            wrong.last_mut().into_iter().for_each(|byte| *byte ^= 1);
+            return send(link, stream, request, &Reply { body: wrong.into(), ..reply }).await;
+        }
         Fault::Redirect(ref url) | Fault::RedirectLater(ref url) => {
             if matches!(fault, Fault::RedirectLater(_)) {
                 hold(stream, Duration::MAX).await?;
             }
             let redirect = Reply::new(307, "").header("Location", format!("{url}{}", request.target));
-            return send(stream, request, &redirect).await;
+            return send(link, stream, request, &redirect).await;
         }
         Fault::Announce(length) => {
             let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {length}\r\n\r\n");

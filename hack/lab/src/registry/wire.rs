@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 
 use bytes::Bytes;
 use serde_json::json;
@@ -46,6 +47,13 @@ impl Request {
     /// Whether `METHOD TARGET` contains each word of the pattern.
     pub fn matches(&self, pattern: &str) -> bool {
         pattern.split_whitespace().all(|word| self.method == word || self.target.contains(word))
+    }
+
+    /// What it asks for of a blob of this size, if it asks for a part.
+    pub(super) fn range(&self, size: usize) -> Option<Range<usize>> {
+        let (first, last) = self.header("range").strip_prefix("bytes=")?.split_once('-')?;
+        let end = last.parse().map_or(size, |last: usize| size.min(last + 1));
+        Some(first.parse().ok()?..end).filter(|range| !range.is_empty())
     }
 
     pub(super) fn path(&self) -> &str {

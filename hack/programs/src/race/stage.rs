@@ -74,6 +74,7 @@ impl<'a> Stage<'a> {
             for container in cri.list_containers().await? {
                 refusal = refusal.or(cri.remove_container(&container.id).await.err().map(Into::into));
             }
+            self.daemon.discard_stopped_pulls().await?;
             let listed = cri.list().await?.len() + cri.list_containers().await?.len();
             let aftermath = Aftermath { took: start.elapsed(), listed, refusal, held: self.held().await? };
             if aftermath.is_clean() || aftermath.took > bound {

@@ -5,6 +5,7 @@ mod cuts;
 mod deletions;
 mod kills;
 mod neighbours;
+mod pulls;
 mod soak;
 mod steady;
 
@@ -42,6 +43,11 @@ pub enum Storm {
         #[arg(long)]
         limit: Option<u64>,
     },
+    /// Cancel, kill, send wrong bytes and fill the disk, at random instants of pulls that come in ranges
+    Pulls {
+        #[arg(default_value_t = 300)]
+        count: u64,
+    },
     /// Watch running pods ten times a second while 16 clients create and delete others
     Steady {
         #[arg(default_value_t = 600)]
@@ -72,6 +78,7 @@ impl Storm {
         let is_counted = matches!(self, Self::Cuts { .. } | Self::Kills { .. });
         let mut stage = match self {
             Self::Deletions(_) => deletions::set_stage(node, runtime, &bridge.gated()).await?,
+            Self::Pulls { .. } => pulls::set_stage(node, runtime, &bridge).await?,
             _ => Stage::set(node, runtime, &if is_counted { bridge.gated() } else { bridge }).await?,
         };
         // The storm's cluster must last until the census is taken.
@@ -82,6 +89,7 @@ impl Storm {
         let summary = match *self {
             Self::Cuts { count, limit } => cuts::run(&stage, &faults, seed, Goal::new(count, limit)).await?,
             Self::Kills { count, limit } => kills::run(&mut stage, &faults, seed, Goal::new(count, limit)).await?,
+            Self::Pulls { count } => pulls::run(&mut stage, &faults, seed, Goal::new(count, None)).await?,
             Self::Steady { seconds, pods } => {
                 steady::run(&stage, &faults, seed, Duration::from_secs(seconds), pods.into()).await?
             }

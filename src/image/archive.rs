@@ -1,0 +1,245 @@
+//! The archives that tools save images in: an OCI image layout, or the older form of `docker save`.
+//!
+//! The list of images may come last, so every member is saved first. It is saved under a number, never its own name.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{self, BufRead, BufWriter, Write};
+use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
+
+use super::digest::Digest;
+use super::layer::decompress;
+use super::manifest::{self, ConfigFile, DEEPEST_INDEX, Descriptor, Document, LARGEST_DOCUMENT, from_json};
+use super::reference::Reference;
+use crate::base::error::{Context, Error, Result};
+use crate::base::text::excerpt;
+use crate::host::fs;
+use crate::{bail, ensure, format_err};
+
+const MOST_MEMBERS: usize = 100_000;
+const MOST_LINKS: usize = 8;
+const WRITE_SIZE: usize = 256 << 10;
+
+pub struct Archive {
+    members: HashMap<PathBuf, Member>,
+}
+
+enum Member {
+    Saved(PathBuf),
+    /// `docker save` writes a layer that comes twice as a link.
+    Link(PathBuf),
+}
+
+/// An image under one of its names.
+pub struct ArchivedImage {
+    pub name: Option<Reference>,
+    /// Of its manifest or index. The older form has none.
+    pub digest: Option<Digest>,
+    pub id: Digest,
+    pub config: ConfigFile,
+    pub layers: Vec<ArchivedLayer>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct ArchivedLayer {
+    pub file: PathBuf,
+    pub digest: Option<Digest>,
+}
+
+#[derive(Deserialize)]
+struct IndexEntry {
+    #[serde(flatten)]
+    descriptor: Descriptor,
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase", expecting = "an image")]
+struct DockerEntry {
+    config: PathBuf,
+    repo_tags: Option<Vec<String>>,
+    layers: Option<Vec<PathBuf>>,
+}
+
+impl Archive {
+    /// Reads `input` to its end. Blocks.
+    pub fn save(input: impl BufRead, into: &Path) -> Result<Self> {
+        let input = decompress(input).context("decompress the archive first")?;
+        let mut tar = tar::Archive::new(input);
+        let mut members = HashMap::new();
+        for (index, entry) in tar.entries()?.enumerate() {
+            ensure!(index < MOST_MEMBERS, Invalid, "the archive has more than {MOST_MEMBERS} files");
+            let not_tar = |why| if index == 0 { damaged(why).within("this is not a tar file") } else { damaged(why) };
+            let mut entry = entry.map_err(not_tar)?;
+            let name = normalize(&entry.path()?);
+            let kind = entry.header().entry_type();
+            let member = match entry.link_name()? {
+                Some(target) if kind.is_symlink() => Member::Link(normalize(&name.join("..").join(target))),
+                Some(target) if kind.is_hard_link() => Member::Link(normalize(&target)),
+                _ if kind.is_file() => Member::Saved(into.join(index.to_string())),
+                _ => continue,
+            };
+            if let Member::Saved(path) = &member {
+                let mut file = BufWriter::with_capacity(WRITE_SIZE, File::create(path).context("saving the archive")?);
+                let length = io::copy(&mut entry, &mut file).map_err(damaged)?;
+                file.flush().context("saving the archive")?;
+                ensure!(length == entry.size(), Invalid, "the archive is cut off, in {}", shown(&name));
+            }
+            members.insert(name, member);
+        }
+        // The entries end at the first of two blocks of zeros, but also where the input does.
+        let rest = io::copy(&mut tar.into_inner(), &mut io::sink()).map_err(damaged)?;
+        ensure!(rest > 0, Invalid, "the archive is {}", if members.is_empty() { "empty" } else { "cut off" });
+        Ok(Self { members })
+    }
+
+    /// Verifies every document. The layers are left to the unpacker. Blocks.
+    pub fn images(&self) -> Result<Vec<ArchivedImage>> {
+        let has = |name: &str| self.members.contains_key(Path::new(name));
+        let mut images = if has("index.json") { self.oci_images().context("index.json")? } else { Vec::new() };
+        // Docker writes both forms, and leaves an image that has no name out of the index.
+        if images.is_empty() && has("manifest.json") {
+            images = self.docker_images().context("manifest.json")?;
+        }
+        ensure!(!images.is_empty(), Invalid, "the archive lists no image in index.json or manifest.json");
+        Ok(images)
+    }
+
+    fn oci_images(&self) -> Result<Vec<ArchivedImage>> {
+        #[derive(Deserialize)]
+        #[serde(expecting = "an index")]
+        struct Index {
+            manifests: Option<Vec<IndexEntry>>,
+        }
+        let mut entries = from_json::<Index>(&self.read(Path::new("index.json"))?)?.manifests.unwrap_or_default();
+        // Such an entry is a signature or an attestation.
+        entries.retain(|entry| entry.annotation("io.containerd.manifest.subject").is_none());
+        if !entries.is_empty() {
+            manifest::choose(&entries.iter().map(|entry| entry.descriptor.clone()).collect::<Vec<_>>())?;
+        }
+        entries.retain(|entry| entry.descriptor.rank().is_some());
+        // The best for this machine comes last, and so keeps a name that several have.
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.descriptor.rank()));
+        entries.iter().map(|entry| self.oci_image(entry)).collect()
+    }
+
+    fn oci_image(&self, entry: &IndexEntry) -> Result<ArchivedImage> {
+        let mut descriptor = entry.descriptor.clone();
+        for _ in 0..=DEEPEST_INDEX {
+            let document = self.read_blob(&descriptor).and_then(|body| Document::parse(&body));
+            let manifest = match document.with_context(|| format!("manifest {}", descriptor.digest))? {
+                Document::Manifest(manifest) => manifest,
+                Document::Index(mut index) => {
+                    // An index lists all of an image's platforms, though most archives hold only one.
+                    index.retain(|one| self.members.contains_key(&blob_name(&one.digest)));
+                    descriptor = manifest::choose(&index)?.clone();
+                    continue;
+                }
+            };
+            let config = self.read_blob(&manifest.config).and_then(|body| ConfigFile::parse(&body));
+            let layer = |blob: Descriptor| {
+                Ok(ArchivedLayer { file: self.find(&blob_name(&blob.digest))?, digest: Some(blob.digest) })
+            };
+            return Ok(ArchivedImage {
+                name: entry.name()?,
+                digest: Some(entry.descriptor.digest.clone()),
+                config: config.with_context(|| format!("config {}", manifest.config.digest))?,
+                id: manifest.config.digest,
+                layers: manifest.layers.into_iter().map(layer).collect::<Result<_>>()?,
+            });
+        }
+        bail!(Invalid, "indexes are nested more than {DEEPEST_INDEX} deep")
+    }
+
+    fn docker_images(&self) -> Result<Vec<ArchivedImage>> {
+        let mut images = Vec::new();
+        for entry in from_json::<Vec<DockerEntry>>(&self.read(Path::new("manifest.json"))?)? {
+            let body = self.read(&entry.config)?;
+            // The config's digest is written nowhere but in its file's name.
+            let stem = entry.config.file_stem().unwrap_or_default().to_string_lossy();
+            if let Ok(digest) = format!("sha256:{}", stem.trim_start_matches("sha256:")).parse::<Digest>() {
+                digest.verify(&body).context("its config")?;
+            }
+            let layer = |name: &PathBuf| Ok(ArchivedLayer { file: self.find(name)?, digest: None });
+            let layers = entry.layers.iter().flatten().map(layer).collect::<Result<Vec<_>>>()?;
+            let tags = entry.repo_tags.iter().flatten().map(|tag| tag.parse().map(Some));
+            let names = tags.collect::<Result<Vec<_>>>()?;
+            for name in if names.is_empty() { vec![None] } else { names } {
+                let config = ConfigFile::parse(&body).context("its config")?;
+                images.push(ArchivedImage {
+                    name,
+                    digest: None,
+                    id: Digest::of(&body),
+                    config,
+                    layers: layers.clone(),
+                });
+            }
+        }
+        Ok(images)
+    }
+
+    /// Where a member is saved.
+    fn find(&self, name: &Path) -> Result<PathBuf> {
+        let mut member = self.members.get(&normalize(name));
+        for _ in 0..MOST_LINKS {
+            match member {
+                Some(Member::Saved(path)) => return Ok(path.clone()),
+                Some(Member::Link(target)) => member = self.members.get(target),
+                None => break,
+            }
+        }
+        bail!(Invalid, "the archive lacks {}", shown(name))
+    }
+
+    fn read(&self, name: &Path) -> Result<Vec<u8>> {
+        fs::read_limited(&self.find(name)?, LARGEST_DOCUMENT)
+    }
+
+    fn read_blob(&self, blob: &Descriptor) -> Result<Vec<u8>> {
+        let body = self.read(&blob_name(&blob.digest))?;
+        blob.digest.verify(&body).map(|()| body)
+    }
+}
+
+impl IndexEntry {
+    fn annotation(&self, key: &str) -> Option<&String> {
+        self.annotations.as_ref()?.get(key)
+    }
+
+    /// OCI's own annotation often holds only a tag, which is no name.
+    fn name(&self) -> Result<Option<Reference>> {
+        let standard = self.annotation("org.opencontainers.image.ref.name").filter(|name| name.contains(['/', ':']));
+        self.annotation("io.containerd.image.name").or(standard).map(|name| name.parse()).transpose()
+    }
+}
+
+fn blob_name(digest: &Digest) -> PathBuf {
+    Path::new("blobs").join(digest.to_string().replace(':', "/"))
+}
+
+/// Only for looking a member up, never for opening a file.
+fn normalize(name: &Path) -> PathBuf {
+    let mut normal = PathBuf::new();
+    for part in name.components() {
+        match part {
+            Component::Normal(part) => normal.push(part),
+            Component::ParentDir => _ = normal.pop(),
+            _ => {}
+        }
+    }
+    normal
+}
+
+fn shown(name: &Path) -> String {
+    excerpt(name.as_os_str().as_encoded_bytes())
+}
+
+/// Only a write can fail with a code from the kernel, since the input comes over gRPC.
+fn damaged(why: io::Error) -> Error {
+    match why.raw_os_error() {
+        Some(_) => Error::from(why).within("saving the archive"),
+        None => format_err!(Invalid, "the archive is cut off or damaged: {}", excerpt(why.to_string().as_bytes())),
+    }
+}
