@@ -10,8 +10,11 @@ use tokio::sync::watch;
 use belay_lab::image::noise;
 use belay_lab::inspect::root_of;
 use belay_lab::prelude::*;
+use belay_lab::registry::Speed;
 
 const IMAGES: u64 = 3;
+/// The size of a layer that is fetched over several connections.
+const IN_RANGES: usize = 9 << 20;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -35,7 +38,10 @@ async fn boot(node: &Node, options: &Options) -> Result<()> {
     let busybox = Image::busybox()?;
     let image = |seed: u64| {
         let add = |layer: Layer, file| layer.file(&format!("data/{file}"), noise(seed << 8 | file, 40_000));
-        let image = busybox.clone().layer((0..8).fold(Layer::default(), add));
+        let mut image = busybox.clone().layer((0..8).fold(Layer::default(), add));
+        if seed == IMAGES - 1 {
+            image = image.layer(Layer::default().file("large", noise(seed, IN_RANGES)));
+        }
         (registry.push(&format!("app:{seed}"), &image.build()), image)
     };
     let images: Vec<_> = (0..IMAGES).map(image).collect();
@@ -55,6 +61,7 @@ async fn boot(node: &Node, options: &Options) -> Result<()> {
         return Ok(());
     }
 
+    registry.set_speed(Speed::PerConnection(1 << 20));
     let busy = Busy { log: File::create(options.witness.join("busy"))?, now: watch::Sender::default() };
     tokio::try_join!(
         churn_pods(&belay, &busy, &images[0].0),
@@ -88,6 +95,10 @@ async fn check(node: &Node, belay: &Daemon, images: &[(String, Image)]) -> Resul
     .await?;
     ensure!(node.cni.leases().is_empty(), "still leased: {:?}", node.cni.leases());
 
+    let stopped = belay.pulls().await?;
+    for pull in &stopped {
+        belay.pull(pull["image"].as_str().context("a pull has a name")?).await?;
+    }
     let listed = belay.list_images().await?;
     let config = pod("check").host_network();
     for found in &listed {
@@ -99,11 +110,19 @@ async fn check(node: &Node, belay: &Daemon, images: &[(String, Image)]) -> Resul
     for found in &listed {
         belay.remove_image(&found.id).await?;
     }
+    eventually(async || {
+        for folder in ["images/layers", "images/pulls", "images/downloads", "images/scratch"] {
+            ensure!(entries(folder)?.next().is_none(), "{folder} is not empty");
+        }
+        Ok(())
+    })
+    .await?;
+    let resumed: u64 = stopped.iter().filter_map(|pull| pull["arrivedBytes"].as_u64()).sum();
     let sandboxes = sandboxes.len();
     let containers = containers.len();
     let damaged = entries("damaged").map_or(0, Iterator::count);
     Ok(format!(
-        "{sandboxes} sandboxes and {containers} containers removed; {} images correct; {damaged} damaged",
+        "{sandboxes} sandboxes and {containers} containers removed; {resumed} bytes resumed; {} images correct; {damaged} damaged",
         listed.len()
     ))
 }
@@ -166,9 +185,9 @@ async fn churn_sandboxes(belay: &Cri, busy: &Busy) -> Result<()> {
 async fn churn_images(belay: &Cri, busy: &Busy, images: &[(String, Image)]) -> Result<()> {
     for turn in 0.. {
         busy.with(2, "pull")?;
-        belay.pull(&images[1 + turn % 2].0).await?;
+        belay.pull(&images[2 - turn % 2].0).await?;
         busy.with(2, "image removal")?;
-        belay.remove_image(&images[2 - turn % 2].0).await?;
+        belay.remove_image(&images[1 + turn % 2].0).await?;
     }
     Ok(())
 }
