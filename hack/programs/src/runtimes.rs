@@ -65,6 +65,15 @@ pub async fn containerd(node: &Node) -> Result<Launcher<'_>> {
     containerd_with(node, "", false).await
 }
 
+/// containerd 2 with its own fetching of a layer over several connections, and as many of them as belay takes.
+pub async fn containerd_with_ranges(node: &Node) -> Result<Launcher<'_>> {
+    let settings = "[plugins.'io.containerd.transfer.v1.local']
+         max_concurrent_downloads = 16
+         concurrent_layer_fetch_buffer = 4194304
+         max_concurrent_unpacks = 3";
+    containerd_with(node, settings, false).await
+}
+
 /// containerd 2 with runc behind the gates in `node.oci`, and no limit of three downloads at a time.
 pub async fn gated_containerd(node: &Node) -> Result<Launcher<'_>> {
     let runc = node.wrap_oci_runtime("runc")?;

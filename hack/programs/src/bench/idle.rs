@@ -14,7 +14,6 @@ use super::workload::{self, Meter};
 use crate::runtimes::Runtime;
 use belay_lab::cluster::{Cluster, Manifest, NODE_NAME};
 use belay_lab::node::Node;
-use belay_lab::process::sh;
 use belay_lab::wait::within;
 
 /// Three rounds of kubelet's statistics, and thirty of its listing.
@@ -24,9 +23,7 @@ const SCRAPES: usize = 4;
 
 /// The runtimes are measured side by side. Each leaves a file in `meeting` when its pods are up, and waits for `party`.
 pub async fn measure(node: &Node, runtime: Runtime, meeting: &Path, party: usize) -> Result<Samples> {
-    node.cni.install(&workload::network())?;
-    // kubelet sets a limit for each size of huge page, which fails under CRI-O where cgroup v1 has no such controller.
-    sh("[ ! -d /sys/kernel/mm/hugepages ] || mount -t tmpfs tmpfs /sys/kernel/mm/hugepages").await?;
+    workload::prepare_for_kubelet(node).await?;
     let cluster = Cluster::start(node).await?;
     let mut meter = Meter::start();
     let launcher = if runtime == Runtime::Belay { cluster.belay() } else { runtime.launcher(node).await? };

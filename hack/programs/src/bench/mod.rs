@@ -1,9 +1,11 @@
 //! hack/bench: belay against the floor and against other runtimes. docs/performance.md has the method.
 
 mod chart;
+mod first_instruction;
 mod floor;
 mod growth;
 mod idle;
+mod large_pulls;
 mod pass;
 mod pull;
 mod report;
@@ -20,8 +22,8 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::rows::Row;
 pub use self::rows::Samples;
+use self::rows::{Column, Row};
 use crate::job;
 use crate::race::or_else;
 use crate::runtimes::{Runtime, program, version_of};
@@ -55,6 +57,8 @@ pub enum Job {
     Floor,
     Pass { runtime: Runtime, rows: Vec<Row> },
     Pull { runtime: Runtime, is_synced: bool, image: PathBuf },
+    LargePull { row: Row, column: Column, cache: PathBuf },
+    FirstInstruction { runtime: Runtime },
     Idle { runtime: Runtime, meeting: PathBuf, party: usize },
     Growth,
 }
@@ -64,6 +68,8 @@ pub async fn measure(node: &Node, job: Job) -> Result<Samples> {
         Job::Floor => floor::measure(node).await,
         Job::Pass { runtime, rows } => pass::measure(node, runtime, &rows).await,
         Job::Pull { runtime, is_synced, image } => pull::measure(node, runtime, is_synced, &image).await,
+        Job::LargePull { row, column, cache } => large_pulls::measure(node, row, column, &cache).await,
+        Job::FirstInstruction { runtime } => first_instruction::measure(node, runtime).await,
         Job::Idle { runtime, meeting, party } => idle::measure(node, runtime, &meeting, party).await,
         Job::Growth => growth::measure(node).await,
     }
@@ -99,8 +105,8 @@ pub async fn run(options: Options) -> Result<()> {
     let passes = options.passes;
     let took = start.elapsed().as_secs();
     let text = format!(
-        "{}{setting}\nPasses: {passes}, in {took} s. The pull has at most {PULLS}. Growth is measured once, and so is idle \
-         CPU, over {:?} with the runtimes side by side.\n",
+        "{}{setting}\nPasses: {passes}, in {took} s. A pull from loopback has at most {PULLS}. The other pulls, growth and the \
+         rows under a kubelet have one, idle CPU over {:?} with the runtimes side by side.\n",
         report::tables(&lines),
         idle::WINDOW,
     );
@@ -147,6 +153,26 @@ fn plan(options: &Options, rows: &[Row], runtimes: &[Runtime]) -> Result<Vec<Ste
             fastrand::Rng::with_seed(pass as u64).shuffle(&mut group);
             steps.extend(group);
         }
+    }
+    if wants(&[Row::PullLayer]) {
+        large_pulls::prepare(&image)?;
+    }
+    for &row in rows.iter().filter(|row| row.is_large_pull()) {
+        let passes = if row == Row::PullLayer { PULLS.min(options.passes.into()) } else { 1 };
+        let has = |runtime| runtimes.contains(&runtime);
+        let columns = [
+            (Column::Floor, row <= Row::PullRanges),
+            (Column::Belay, has(Runtime::Belay)),
+            (Column::Containerd, has(Runtime::Containerd)),
+            (Column::ContainerdWithRanges, has(Runtime::Containerd)),
+        ];
+        for (column, _) in columns.repeat(passes).into_iter().filter(|(_, is_wanted)| *is_wanted) {
+            let jobs = vec![Job::LargePull { row, column, cache: image.clone() }];
+            steps.push(Step { name: format!("{column}: {}", row.spec().title), jobs });
+        }
+    }
+    for &runtime in runtimes.iter().filter(|_| wants(&[Row::FirstInstruction])) {
+        steps.push(Step { name: format!("{runtime} under a kubelet"), jobs: vec![Job::FirstInstruction { runtime }] });
     }
     if wants(&[Row::IdleCpu, Row::ScrapedCpu]) {
         let meeting = std::path::absolute(options.out.join("idle"))?;

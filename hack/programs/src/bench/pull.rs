@@ -43,13 +43,16 @@ pub fn prepare(dir: &Path) -> Result<()> {
         return Ok(());
     }
     eprintln!("Building the large image, once");
-    let image = Image::of((0..LAYERS).map(layer)).build();
+    store(dir, &Image::of((0..LAYERS).map(layer)).build())
+}
+
+pub fn store(dir: &Path, image: &Artifact) -> Result<()> {
     fs::create_dir_all(dir)?;
     image.blobs().try_for_each(|blob| fs::write(dir.join(&blob.digest), &blob.bytes))?;
     Ok(fs::write(dir.join("manifest"), &image.manifest.bytes)?)
 }
 
-fn load(dir: &Path) -> Result<Artifact> {
+pub fn load(dir: &Path) -> Result<Artifact> {
     let text = |value: &serde_json::Value| value.as_str().unwrap_or_default().to_owned();
     let blob = |descriptor: &serde_json::Value| {
         anyhow::Ok(Blob::new(&text(&descriptor["mediaType"]), fs::read(dir.join(text(&descriptor["digest"])))?))

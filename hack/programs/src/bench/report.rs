@@ -94,14 +94,20 @@ pub fn round(value: f64) -> String {
 
 /// Markdown that is also easy to read as it is.
 pub fn tables(lines: &[Line]) -> String {
-    use Column::{Belay, BelayAtHundred, Containerd, Crio, Floor};
-    let table = |is_growth: bool, titles: &[&str], columns: &[Column]| {
+    use Column::{Belay, BelayAtHundred, Containerd, ContainerdWithRanges, Crio, Floor};
+    let table = |has: fn(Row) -> bool, titles: &[&str], columns: &[Column]| {
         let heading = titles.iter().chain(&["Samples", "belay's ratio and target", ""]).map(|&title| title.to_owned());
-        let body = lines.iter().filter(|line| line.row.is_growth() == is_growth).map(|line| line.cells(columns));
+        let body = lines.iter().filter(|line| has(line.row)).map(|line| line.cells(columns));
         align(&[heading.collect()].into_iter().chain(body).collect::<Vec<_>>())
     };
-    table(false, &["Median (p99)", "Floor", "belay", "CRI-O", "containerd"], &[Floor, Belay, Crio, Containerd])
-        + &table(true, &["belay's growth", "100 pods", "1,000 pods"], &[BelayAtHundred, Belay])
+    let is_general = |row: Row| !row.is_large_pull() && !row.is_growth();
+    table(is_general, &["Median (p99)", "Floor", "belay", "CRI-O", "containerd"], &[Floor, Belay, Crio, Containerd])
+        + &table(
+            Row::is_large_pull,
+            &["Large pulls", "curl", "belay", "containerd", "with its ranges"],
+            &[Floor, Belay, Containerd, ContainerdWithRanges],
+        )
+        + &table(Row::is_growth, &["belay's growth", "100 pods", "1,000 pods"], &[BelayAtHundred, Belay])
 }
 
 /// Nothing, if there is only a heading.
@@ -125,10 +131,10 @@ fn a_row_is_met_only_if_every_target_was_measured_and_met() {
     let met = |columns: &[(Column, f64)]| {
         Line::new(Row::StartMany, &columns.iter().map(|(column, value)| (*column, vec![*value])).collect()).met
     };
-    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.0), (Column::Containerd, 3.1)]), Some(true));
-    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.0), (Column::Containerd, 2.9)]), Some(false));
-    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.0)]), None);
-    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 1.9)]), Some(false));
+    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.6), (Column::Containerd, 3.1)]), Some(true));
+    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.6), (Column::Containerd, 2.9)]), Some(false));
+    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.6)]), None);
+    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.4)]), Some(false));
     let figure = Figure::of(&Vec::from_iter((1..=200).rev().map(f64::from)));
     assert_eq!((figure.median, figure.p99), (100.5, 198.0));
 }

@@ -26,6 +26,12 @@ pub enum Row {
     Logs,
     IdleCpu,
     ScrapedCpu,
+    FirstInstruction,
+    PullLayer,
+    PullRanges,
+    PullConnections,
+    PullCancelled,
+    PullKilled,
     GrowthRun,
     GrowthStatus,
     GrowthMemory,
@@ -40,6 +46,8 @@ pub enum Column {
     Belay,
     Crio,
     Containerd,
+    /// In the rows on large pulls, where `Containerd` has its defaults.
+    ContainerdWithRanges,
     /// In the rows on growth, where `Belay` has ten times as many pods.
     BelayAtHundred,
 }
@@ -61,6 +69,7 @@ impl Display for Column {
             Self::Belay => Runtime::Belay.fmt(f),
             Self::Crio => Runtime::Crio.fmt(f),
             Self::Containerd => Runtime::Containerd.fmt(f),
+            Self::ContainerdWithRanges => f.pad("containerd with ranges"),
             Self::BelayAtHundred => f.pad("at 100"),
         }
     }
@@ -83,27 +92,39 @@ pub struct Spec {
 
 impl Row {
     pub fn spec(self) -> Spec {
-        use Column::{BelayAtHundred, Containerd, Crio, Floor};
+        use Column::{BelayAtHundred, Containerd, ContainerdWithRanges, Crio, Floor};
         use Target::{Ahead, AtMost, Times};
         let ahead = || vec![Ahead(Crio), Ahead(Containerd)];
         let peers = |crio, containerd| vec![Times(crio, Crio), Times(containerd, Containerd)];
         let grows = |factor| vec![Times(factor, BelayAtHundred)];
         let (title, unit, targets) = match self {
-            Self::RunBridge => ("RunPodSandbox, bridge", "ms", vec![Times(1.3, Floor)]),
+            Self::RunBridge => ("RunPodSandbox, bridge", "ms", vec![Times(1.15, Floor)]),
             Self::RunHost => ("RunPodSandbox, host network", "ms", peers(1.0 / 3.0, 1.0 / 20.0)),
             Self::StopRemove => ("Stop and Remove, bridge", "ms", vec![Times(1.15, Floor)]),
-            Self::StartContainer => ("CreateContainer and StartContainer", "ms", peers(0.7, 0.7)),
-            Self::Exec => ("ExecSync of true", "ms", [vec![Times(1.15, Floor)], ahead()].concat()),
-            Self::StartMany => ("110 pods with a container, 16 at a time", "ms", peers(1.0 / 2.0, 1.0 / 3.0)),
+            Self::StartContainer => {
+                ("CreateContainer and StartContainer", "ms", [vec![Times(1.1, Floor)], peers(0.7, 0.7)].concat())
+            }
+            Self::Exec => ("ExecSync of true", "ms", [vec![Times(1.1, Floor)], ahead()].concat()),
+            Self::StartMany => ("110 pods with a container, 16 at a time", "ms", peers(0.4, 1.0 / 3.0)),
             Self::DeleteMany => ("Deleting those 110", "ms", ahead()),
             Self::List => ("Listing them", "ms", ahead()),
-            Self::PodMemory => ("Runtime memory per pod (PSS)", "KiB", vec![AtMost(250.0)]),
+            Self::PodMemory => ("Runtime memory per pod (PSS)", "KiB", vec![AtMost(150.0)]),
             Self::IdleMemory => ("Idle daemon (PSS)", "MiB", vec![AtMost(12.0)]),
             Self::Pull => ("Pulling 500 MiB, containerd with sync", "ms", vec![Ahead(Containerd)]),
             Self::PullUnsynced => ("Pulling 500 MiB, peers' default sync", "ms", Vec::new()),
             Self::Logs => ("Logging 64 MiB", "ms", ahead()),
             Self::IdleCpu => ("Idle CPU, 110 pods under a kubelet", "ms/s", ahead()),
             Self::ScrapedCpu => ("The same with kubelet's own, scraped every 15 s", "ms/s", ahead()),
+            Self::FirstInstruction => ("From the API server to a pod's first output", "ms", ahead()),
+            Self::PullLayer => (
+                "750 MiB of real files in one layer, from loopback",
+                "ms",
+                vec![Ahead(Containerd), Ahead(ContainerdWithRanges)],
+            ),
+            Self::PullRanges => ("256 MiB at 10 MiB/s a connection", "ms", vec![Times(1.0 / 6.0, Floor)]),
+            Self::PullConnections => ("256 MiB over a line of 40 MiB/s", "connections at most", vec![AtMost(4.0)]),
+            Self::PullCancelled => ("316 MiB, cancelled at 60%", "times sent", vec![AtMost(1.1)]),
+            Self::PullKilled => ("316 MiB, SIGKILL at 60%", "times sent", vec![AtMost(1.1)]),
             Self::GrowthRun => ("RunPodSandbox, host network", "ms", grows(1.5)),
             Self::GrowthStatus => ("PodSandboxStatus", "ms", grows(1.5)),
             Self::GrowthMemory => ("Runtime memory per pod (PSS)", "KiB", grows(1.5)),
@@ -111,6 +132,10 @@ impl Row {
             Self::GrowthRecovery => ("Recovery after SIGKILL", "ms", grows(10.0)),
         };
         Spec { title, unit, targets }
+    }
+
+    pub fn is_large_pull(self) -> bool {
+        (Self::PullLayer..=Self::PullKilled).contains(&self)
     }
 
     pub fn is_growth(self) -> bool {

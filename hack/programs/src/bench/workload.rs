@@ -9,7 +9,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use crate::race::stage::Client;
 use belay_lab::api::{ContainerConfig, PodSandboxConfig};
 use belay_lab::cni::Network;
-use belay_lab::process::Process;
+use belay_lab::node::Node;
+use belay_lab::process::{Process, sh};
 use belay_lab::request::{container, owned};
 
 /// Idles until SIGTERM.
@@ -140,4 +141,10 @@ impl Meter {
             |stat: &str| stat.rsplit_once(") ")?.1.split(' ').skip(11).take(4).map(|n| n.parse::<f64>().ok()).sum();
         self.sum("stat", ticks) * MS_PER_TICK
     }
+}
+
+pub async fn prepare_for_kubelet(node: &Node) -> Result<()> {
+    node.cni.install(&network())?;
+    // kubelet sets a limit for each size of huge page, which fails under CRI-O where cgroup v1 has no such controller.
+    sh("[ ! -d /sys/kernel/mm/hugepages ] || mount -t tmpfs tmpfs /sys/kernel/mm/hugepages").await.map(drop)
 }
