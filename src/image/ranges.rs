@@ -131,7 +131,14 @@ impl Fetch<'_> {
         let download = self.download;
         let missing = download.missing(piece.start);
         let wanted = missing.start..if is_alone { download.end_of_gap(piece.start) } else { missing.end };
-        let mut body = self.from.blob(self.blob, download.size, wanted.clone()).await?;
+        let mut body = match self.from.blob(self.blob, download.size, wanted.clone()).await {
+            // A host that refuses ranges would otherwise fail every pull for as long as the pieces are kept.
+            Err(Failure { error, .. }) if error.kind == Kind::Precondition && is_alone && download.arrived() > 0 => {
+                download.forget_from(0);
+                return Err(Failure::passing(error));
+            }
+            answer => answer?,
+        };
         if body.end != wanted.end {
             if !is_alone {
                 return Err(Failure::passing(format_err!(Unavailable, "it ignored the range that was asked for")));

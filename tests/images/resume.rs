@@ -144,6 +144,19 @@ fn a_download_that_was_damaged_is_fetched_again_within_the_same_pull() {
 }
 
 #[test]
+fn a_registry_that_refuses_ranges_sends_the_layer_from_its_start() {
+    on_node(async |node| {
+        let (belay, registry) = start_with(node, &[]).await?;
+        let name = cancel_half_way(&belay, &registry, 1).await?;
+        let mut refusal = registry.on_first(1, &image(1).layers[1].digest, Fault::Reply(Reply::new(416, "")));
+        belay.pull(&name).await?;
+        assert_ne!(refusal.reached().await?.header("range"), "");
+        assert_eq!(resumed_at(&registry, &image(1))?, 0);
+        remove_all(&belay).await
+    })
+}
+
+#[test]
 fn a_download_whose_record_is_damaged_is_removed_at_the_start() {
     on_node(async |node| {
         let (mut belay, registry) = start_with(node, &[]).await?;
