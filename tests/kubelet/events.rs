@@ -56,7 +56,7 @@ async fn each_wait_is_named(stage: &Stage<'_>) -> Result<()> {
         let waiting = event(stage, name, "Waiting", words).await?;
         ensure!(waiting["message"].as_str().is_some_and(|text| text.starts_with("waiting ")), "{waiting}");
         if wait == Wait::Pull {
-            event(stage, name, "Waiting", "0 of 1 layers ready, ").await?;
+            event(stage, name, "Waiting", "1 of 2 layers ready, ").await?;
             event(stage, name, "Waiting", " left").await?;
         }
         let belay = belay_binary();

@@ -28,6 +28,7 @@ mod eviction;
 mod gates;
 mod limits;
 mod load;
+mod pinning;
 mod proof;
 mod relay;
 mod restarts;
