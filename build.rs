@@ -1,4 +1,7 @@
-//! Generates the gRPC types from `proto/`. protox stands in for protoc.
+//! Generates the gRPC types from `proto/`, with protox in place of protoc, and has `belay-monitor` linked statically.
+
+use std::error::Error;
+use std::path::Path;
 
 use protox::prost_reflect::prost_types::field_descriptor_proto::Type;
 
@@ -39,7 +42,36 @@ const SHOWN: &[&str] = &[
 const LISTS: &[&str] =
     &["ListContainersResponse", "ListPodSandboxResponse", "StreamContainersResponse", "StreamPodSandboxesResponse"];
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// For each shared library that a Rust program or a crate of ours names, the archives that take its place. The monitor
+/// calls nothing of the others.
+const STATIC_LIBRARIES: [(&str, &str); 5] = [
+    ("c", "libc.a libgcc.a libgcc_eh.a"),
+    ("m", "libm.a"),
+    ("gcc_s", "libgcc_eh.a"),
+    ("ssl", "libc.a"),
+    ("crypto", "libc.a"),
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    link_monitor_statically()?;
+    generate_grpc()
+}
+
+/// A static monitor starts sooner, holds less memory, and can run where there is no libc, as in a gVisor pod's root
+/// container. Cargo's `crt-static` would apply to the daemon too, which needs the host's resolver and OpenSSL. So the
+/// monitor alone is linked against linker scripts that have the shared libraries' names.
+fn link_monitor_statically() -> Result<(), Box<dyn Error>> {
+    let scripts = Path::new(&std::env::var("OUT_DIR")?).join("static");
+    std::fs::create_dir_all(&scripts)?;
+    for (library, archives) in STATIC_LIBRARIES {
+        std::fs::write(scripts.join(format!("lib{library}.so")), format!("GROUP({archives})"))?;
+    }
+    println!("cargo:rustc-link-arg-bin=belay-monitor=-static-pie");
+    println!("cargo:rustc-link-arg-bin=belay-monitor=-L{}", scripts.display());
+    Ok(())
+}
+
+fn generate_grpc() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
     let mut descriptors = protox::compile(["cri/services.proto"], ["proto"])?;
     let admin = protox::compile(["belay/admin.proto"], ["proto"])?;

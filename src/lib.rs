@@ -22,6 +22,8 @@ pub mod image;
 
 pub mod network;
 
+pub mod cdi;
+
 pub mod monitor;
 
 pub mod lifecycle;

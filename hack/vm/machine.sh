@@ -7,13 +7,15 @@ case $layout in
     hybrid) boot_flag=systemd.unified_cgroup_hierarchy=0 ;;
     *) die "BELAY_VM_CGROUPS takes v2 or hybrid" ;;
 esac
+# It takes AppArmor's place.
+[[ -z ${BELAY_VM_SELINUX-} ]] || boot_flag+=" security=selinux enforcing=1"
 
 # Sets $image, and builds it if the recipe or its settings have changed.
 need_image() {
     local cache=${XDG_CACHE_HOME:-$HOME/.cache}/belay recipe
     [[ $(uname -m) == x86_64 ]] || die "the virtual machine needs an x86-64 host"
     need qemu-system-x86_64=qemu-system-x86 debootstrap mke2fs=e2fsprogs
-    recipe=$(cat "$repo"/hack/vm/{image,job.service} - <<<"${BELAY_VM_SUITE-}" | sha256sum)
+    recipe=$(cat "$repo"/hack/vm/{image,job.service,containers.cil} - <<<"${BELAY_VM_SUITE-}" | sha256sum)
     image=$cache/vm-${recipe:0:12}
     [[ ! -d $image ]] || return 0
     echo "Building $image" >&2

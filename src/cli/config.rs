@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::Args;
+use clap::{ArgAction, Args};
 use jiff::SignedDuration;
 use tracing_subscriber::filter::Targets;
 
-use super::logging;
+use super::{handler_setting, logging};
 use crate::base::error::{Error, Result};
 use crate::host::cgroup::Driver;
 use crate::image::{Pin, Retention};
 use crate::kube::{Access, Kubeconfig};
+use crate::node::HandlerSetting;
 
 const AUTO: &str = "auto";
 
@@ -42,6 +43,16 @@ pub struct Config {
     /// The OCI runtime, as a name on PATH or a path; if unset, crun if it works on this host, else runc
     #[arg(long, value_name = "PROGRAM", value_parser = program)]
     pub oci_runtime: Option<PathBuf>,
+    /// An OCI runtime that a RuntimeClass can name, such as gvisor=/usr/bin/runsc; takes several
+    #[arg(long, value_name = "NAME=PROGRAM", value_parser = handler_setting::parse)]
+    pub runtime_handler: Vec<HandlerSetting>,
+    /// Where the specs of CDI devices are; takes several, and the last match counts
+    #[arg(long, value_name = "DIR", value_parser = path, value_delimiter = ':')]
+    #[arg(default_values = ["/etc/cdi", "/var/run/cdi"])]
+    pub cdi_spec_dir: Vec<PathBuf>,
+    /// Whether pods get SELinux labels: off, or auto, which means where the host's policy has types for containers
+    #[arg(long, value_name = "MODE", value_parser = is_auto, default_value = AUTO, action = ArgAction::Set)]
+    pub selinux: bool,
     /// cgroupfs, systemd, or auto, which means systemd where systemd runs
     #[arg(long, value_name = "DRIVER", value_parser = driver, default_value = "auto")]
     pub cgroup_driver: Driver,
@@ -139,7 +150,7 @@ fn socket(text: &str) -> Result<PathBuf, String> {
     path(&without_scheme(Path::new(text)).to_string_lossy())
 }
 
-fn program(text: &str) -> Result<PathBuf, String> {
+pub(super) fn program(text: &str) -> Result<PathBuf, String> {
     if text.contains('/') || text.is_empty() { path(text) } else { Ok(text.into()) }
 }
 
@@ -173,6 +184,14 @@ fn driver(text: &str) -> Result<Driver, String> {
         "auto" if sd_notify::booted().unwrap_or(false) => Ok(Driver::Systemd),
         "auto" | "cgroupfs" => Ok(Driver::Cgroupfs),
         _ => Err("it must be auto, cgroupfs or systemd".into()),
+    }
+}
+
+fn is_auto(text: &str) -> Result<bool, String> {
+    match &*text.trim().to_lowercase() {
+        AUTO => Ok(true),
+        "off" => Ok(false),
+        _ => Err("it must be auto or off".into()),
     }
 }
 

@@ -5,6 +5,7 @@ mod audit;
 mod client;
 mod config;
 mod doctor;
+mod handler_setting;
 mod import;
 mod instance;
 mod logging;

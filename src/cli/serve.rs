@@ -18,9 +18,10 @@ use crate::base::failpoint;
 use crate::base::id::DaemonId;
 use crate::host::cgroup::Cgroups;
 use crate::host::layout::Layout;
+use crate::host::selinux::Selinux;
 use crate::host::{self, blocking, fs};
 use crate::network::Cni;
-use crate::node::{Node, OciRuntime};
+use crate::node::{Handlers, Node, OciRuntime};
 use crate::pod::Pods;
 use crate::{cadvisor, cri, ensure, image, kube, monitor, stream};
 
@@ -140,8 +141,14 @@ fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
         retention: config.retention(),
         pins: config.pinned_image.clone(),
     };
+    let handlers = Handlers::examine(&config.runtime_handler, &cgroups, &layout.oci_root());
+    let selinux = Selinux::detect(config.selinux);
+    handlers.errors().chain(selinux.error()).for_each(|error| warn!("{error}"));
     Ok(Node {
-        runtime: OciRuntime::choose(config.oci_runtime.as_deref(), &cgroups, layout.oci_root())?,
+        runtime: OciRuntime::choose(config.oci_runtime.as_deref(), &cgroups, &layout.oci_root())?,
+        handlers,
+        cdi_spec_dirs: config.cdi_spec_dir.clone(),
+        selinux,
         monitor: monitor::client::locate()?,
         images: image::Store::open(settings)?,
         boot_id: host::boot_id()?,

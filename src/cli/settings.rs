@@ -12,6 +12,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_pars
 use toml::{Spanned, Value};
 
 use super::config::Config;
+use super::handler_setting;
 use crate::base::error::{Context, Result};
 use crate::base::text;
 use crate::host::fs;
@@ -59,9 +60,10 @@ impl Settings {
         Self::of(load_or_default(file)?.into_iter().chain(flags))
     }
 
-    /// Of two values for one key, the later wins.
+    /// Of two values for one key, the later wins. Each handler counts as a key of its own.
     fn of(given: impl IntoIterator<Item = Given>) -> Result<Self> {
-        let matches = parse(BTreeMap::from_iter(given))?;
+        let (handlers, others): (Vec<_>, Vec<_>) = given.into_iter().partition(|(key, _)| key == handler_setting::KEY);
+        let matches = parse(BTreeMap::from_iter(others).into_iter().chain(handlers))?;
         Ok(Self { config: Config::from_arg_matches(&matches)?, matches })
     }
 
@@ -72,6 +74,10 @@ impl Settings {
             let key = key_of(setting);
             let help = setting.get_help().map(ToString::to_string).unwrap_or_default();
             file += &match self.value_of(setting) {
+                // An empty table would keep a section from being added to the file.
+                Some(Value::Table(table)) if table.is_empty() => {
+                    format!("\n# {help}.\n# {key}.NAME = {{ path = \"\", args = [] }}\n")
+                }
                 Some(value) => format!("\n# {help}.\n{key} = {value}\n"),
                 None => format!("\n# {help}.\n# {key} = \"\"\n"),
             };
@@ -81,6 +87,9 @@ impl Settings {
 
     fn value_of(&self, setting: &Arg) -> Option<Value> {
         let id = setting.get_id().as_str();
+        if key_of(setting) == handler_setting::KEY {
+            return Some(handler_setting::to_table(&self.config.runtime_handler));
+        }
         if let Ok(Some(time)) = self.matches.try_get_one::<Duration>(id) {
             return Some(Value::Integer(time.as_secs() as i64));
         }
@@ -104,8 +113,11 @@ fn of_daemon(toml: &str) -> Result<Vec<Given>> {
     let definition = definition();
     let is_known = |key: &String| definition.get_arguments().any(|setting| key_of(setting) == key);
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from).into();
-    let texts =
-        |value: Value| value.as_array().map_or_else(|| vec![text(&value)], |all| all.iter().map(text).collect());
+    let texts = |value: Value| match value {
+        Value::Array(all) => all.iter().map(text).collect(),
+        Value::Table(_) => handler_setting::from_table(value).into_iter().flatten().map(OsString::from).collect(),
+        one => vec![text(&one)],
+    };
     let keys: toml::Table = toml::from_str(toml).context("the daemon's settings")?;
     Ok(keys.into_iter().filter(|(key, _)| is_known(key)).map(|(key, value)| (key, texts(value))).collect())
 }
@@ -135,11 +147,19 @@ fn load(path: &Path) -> Result<Vec<Given>> {
 fn read_key(key: &str, value: Value) -> Result<Vec<OsString>> {
     let definition = definition();
     let Some(setting) = definition.get_arguments().find(|setting| key_of(setting) == key) else {
-        ensure!(!value.is_table(), Invalid, "[{key}] is a section, and this file has only top-level keys");
+        ensure!(
+            !value.is_table(),
+            Invalid,
+            "[{key}] is a section, and this file has only top-level keys and [runtime-handler.NAME]"
+        );
         let likeness = |known: &&str| (strsim::jaro_winkler(&key.to_lowercase().replace('_', "-"), known) * 1e6) as u32;
         let nearest = definition.get_arguments().map(key_of).max_by_key(likeness).unwrap_or_default();
         bail!(Invalid, "unknown key {key:?}; the nearest known one is {nearest:?}, and `belay config` lists them all")
     };
+    if key == handler_setting::KEY {
+        let values = Vec::from_iter(handler_setting::from_table(value)?.into_iter().map(OsString::from));
+        return parse([(key.to_owned(), values.clone())]).map(|_| values);
+    }
     let may_be_unset = setting.get_default_values().is_empty();
     let values = match value {
         Value::Array(values) if takes_several(setting) && (may_be_unset || !values.is_empty()) => values,

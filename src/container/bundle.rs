@@ -14,6 +14,7 @@ use super::spec;
 use super::volumes::{VOLUMES, VolumeCopy};
 use crate::base::api::LinuxContainerUser;
 use crate::base::error::{Context, Result};
+use crate::cdi::Edits;
 use crate::ensure;
 use crate::host::fs;
 use crate::host::mount::Detached;
@@ -44,9 +45,12 @@ impl Container {
         &self,
         plan: &Plan,
         mount_sources: &[PathBuf],
+        cdi: &Edits,
     ) -> Result<(LinuxContainerUser, Option<VolumeCopy>)> {
         let bundle = self.bundle();
-        if let Some(target) = plan.pid_target {
+        if let Some((_, target)) = plan.pid_target
+            && !self.is_gvisor()
+        {
             // Pinned now and checked after, the namespace is the target's even if its pid is reused before the start.
             Namespace::Pid.pin(target.0, &bundle).context("namespace_options.target_id")?;
             ensure!(
@@ -55,8 +59,9 @@ impl Container {
                 "the container of namespace_options.target_id has ended"
             );
         }
-        let spec::Built { spec, user, volumes } =
-            spec::build(&self.node, plan, mount_sources, &bundle, self.record.cgroup.oci_path(&self.id))?;
+        // A gVisor container's work is done in its pod's cgroup.
+        let cgroup = (!self.is_gvisor()).then(|| self.record.cgroup.oci_path(&self.id));
+        let spec::Built { spec, user, volumes } = spec::build(&self.node, plan, mount_sources, cdi, &bundle, cgroup)?;
         save_spec(&bundle, &spec)?;
         fs::write_for(&bundle.join(CRI_CONFIG_FILE), serde_json::to_vec(&plan.config)?, 0o600, None)?;
         let copy = (!volumes.is_empty()).then(|| self.make_volumes(plan, &user, volumes)).transpose()?;

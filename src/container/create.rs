@@ -51,8 +51,10 @@ impl State {
 
     pub(super) async fn write_spec(&mut self) -> Result<()> {
         let plan = self.plan()?;
-        let sources = std::mem::take(&mut self.mount_sources);
-        let (user, volumes) = self.container.blocking(move |container| container.write_spec(&plan, &sources)).await?;
+        let sources = self.mount_sources.clone();
+        let cdi = self.cdi.take().unwrap_or_default();
+        let (user, volumes) =
+            self.container.blocking(move |container| container.write_spec(&plan, &sources, &cdi)).await?;
         self.user = Some(user);
         self.volumes = volumes.map(Box::new);
         Ok(())
@@ -76,6 +78,7 @@ impl State {
         let user = Note::User(self.user.take().unwrap_or_default());
         let plan = self.plan()?;
         self.plan = None;
+        self.mount_sources = Vec::new();
         self.publish_note(user.clone());
         let commit = self.container.blocking(move |container| {
             container.open_bundle_to_userns_root(&plan)?;

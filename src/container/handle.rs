@@ -36,8 +36,9 @@ pub struct Container {
     pub token: CancellationToken,
     pub(super) node: Arc<Node>,
     pub(super) status: watch::Receiver<Status>,
-    /// The execs whose monitors are being launched. They do not go through the owner, so the teardown waits for them.
-    pub(super) exec_launches: TaskTracker,
+    /// The execs whose monitors are being launched, and the calls to runsc. They do not go through the owner, so the
+    /// teardown waits for them.
+    pub(super) launches: TaskTracker,
     /// Places for the execs that are being started.
     pub(super) exec_starts: Semaphore,
     pub(super) meters: Meters,

@@ -1,4 +1,4 @@
-//! Looking up the node's paths that a container's config names.
+//! Looking up the node's paths that a container's config names, by themselves or through CDI devices.
 //!
 //! Such a path may be on a dead NFS or FUSE mount, where a system call never returns. So each is first looked up on a
 //! thread that the create can leave behind, and that changes nothing of the container's. The later steps touch only
@@ -14,8 +14,8 @@ use super::spec::profile::Profile;
 use super::state::State;
 use crate::base::error::{Context, Result};
 use crate::base::{failpoint, lock};
-use crate::ensure;
 use crate::host::fs;
+use crate::{cdi, ensure};
 
 type Turn = tokio::sync::Mutex<()>;
 
@@ -23,6 +23,20 @@ type Turn = tokio::sync::Mutex<()>;
 static TURNS: Mutex<BTreeMap<PathBuf, Weak<Turn>>> = Mutex::new(BTreeMap::new());
 
 impl State {
+    pub(super) fn wants_cdi_devices(&self) -> bool {
+        self.plan.as_ref().is_some_and(|plan| !cdi::requested(&plan.config).is_empty())
+    }
+
+    /// The specs are read afresh, since they come and go with their devices.
+    pub(super) async fn look_up_cdi_devices(&mut self) -> Result<()> {
+        let names = cdi::requested(&self.plan()?.config);
+        let dirs = self.container.node.cdi_spec_dirs.clone();
+        let first = dirs.first().cloned().unwrap_or_default();
+        let edits = self.until_stopped(on_own_thread(first, move |_| cdi::Registry::read(&dirs).edits_for(&names)));
+        self.cdi = Some(Box::new(edits.await?));
+        Ok(())
+    }
+
     pub(super) async fn look_up_host_paths(&mut self) -> Result<()> {
         let plan = self.plan()?;
         for (position, mount) in plan.config.mounts.iter().enumerate() {
@@ -49,14 +63,27 @@ impl State {
             // What is wrong with these is reported when they are read.
             self.look_up(path, |path| Ok(path.exists())).await?;
         }
+        for path in self.cdi.iter().flat_map(|edits| edits.host_paths()) {
+            let exists = self.look_up(path, |path| Ok(path.exists())).await?;
+            ensure!(exists, Precondition, "CDI: a device's spec names {path:?}, which is not on the node");
+        }
         Ok(())
     }
 
     async fn look_up<T: Send + 'static>(&self, path: &str, work: fn(&Path) -> Result<T>) -> Result<T> {
         self.begin(format!("the look-up of the host path {path:.300?}").into());
+        self.until_stopped(failpoint::around(
+            "container.host-path",
+            &self.container.id,
+            on_own_thread(path.into(), work),
+        ))
+        .await
+    }
+
+    /// For work that can be left behind.
+    pub(super) async fn until_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let container = &self.container;
-        let look_up = failpoint::around("container.host-path", &container.id, on_own_thread(path.into(), work));
-        container.token.run_until_cancelled(look_up).await.unwrap_or_else(|| Err(container.stopped_during_create()))
+        container.token.run_until_cancelled(work).await.unwrap_or_else(|| Err(container.stopped_during_create()))
     }
 }
 
@@ -69,18 +96,17 @@ fn mount_source(path: &Path) -> Result<PathBuf> {
 }
 
 /// Not on a blocking thread of tokio's, which a dead mount would take from all pods for good.
-async fn on_own_thread<T: Send + 'static>(path: PathBuf, work: fn(&Path) -> Result<T>) -> Result<T> {
+pub(super) async fn on_own_thread<T: Send + 'static>(
+    path: PathBuf,
+    work: impl FnOnce(&Path) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let turn = turn_of(&path).lock_owned().await;
     let (sender, result) = oneshot::channel();
     let run = move || {
         let _turn = turn;
         let _ = sender.send(work(&path));
     };
-    std::thread::Builder::new()
-        .name("host-path".into())
-        .stack_size(128 << 10)
-        .spawn(run)
-        .context("starting a thread")?;
+    std::thread::Builder::new().name("host-path".into()).spawn(run).context("starting a thread")?;
     result.await?
 }
 

@@ -22,8 +22,9 @@ use crate::host::mount::{self, Detached};
 use crate::host::namespace::Namespace;
 use crate::host::now;
 use crate::host::process::Identity;
+use crate::host::selinux::Labels;
 use crate::image::{Image, Lease};
-use crate::monitor::protocol::Stdio;
+use crate::monitor::protocol::{Runtime, Stdio};
 use crate::node::Node;
 
 /// What a container needs to know of its sandbox.
@@ -37,6 +38,8 @@ pub struct Pod {
     /// The host's ids for the pod's root, if it has a user namespace.
     pub root: Option<Owner>,
     pub cgroup: Arc<Parent>,
+    pub runtime: Runtime,
+    pub labels: Option<Labels>,
     pub is_privileged: bool,
 }
 
@@ -58,8 +61,9 @@ pub struct Plan {
     pub layers: Vec<PathBuf>,
     /// The layers of each mount that is an image, by its position in the config.
     pub image_volumes: BTreeMap<usize, Vec<PathBuf>>,
-    /// The process whose PID namespace the container joins.
-    pub pid_target: Option<Identity>,
+    /// The container whose PID namespace this one joins, and its first process.
+    pub pid_target: Option<(Id, Identity)>,
+    pub labels: Option<Labels>,
 }
 
 impl Plan {
@@ -75,13 +79,18 @@ impl Plan {
     /// Mounts an overlay in which the files have the owners that the image gave them, also in a user namespace.
     pub fn mount_layers(&self, layers: &[PathBuf], writable: Option<&Path>, target: &Path) -> Result<()> {
         if self.pod.root.is_none() {
-            return mount::overlay(layers, writable, target);
+            return mount::overlay(layers, writable, self.labels.as_ref(), target);
         }
         // One id-mapped view of the store serves for all layers, and the overlay keeps a copy of its own.
         let view = target.with_added_extension("layers");
         Detached::copy_of(&self.store, false)?.id_mapped(&Namespace::User.pin_in(&self.pod.dir))?.attach(&view)?;
         let in_view = |layer: &PathBuf| Ok(view.join(layer.strip_prefix(&self.store)?));
-        mount::overlay(&layers.iter().map(in_view).collect::<Result<Vec<_>>>()?, writable, target)?;
+        mount::overlay(
+            &layers.iter().map(in_view).collect::<Result<Vec<_>>>()?,
+            writable,
+            self.labels.as_ref(),
+            target,
+        )?;
         mount::unmount(&view)
     }
 }
@@ -108,12 +117,16 @@ impl NewContainer {
         find: impl Fn(&str) -> Result<Arc<Container>>,
     ) -> Result<(Plan, Vec<Lease>)> {
         let (image, lease) = node.images.lease(config.image.as_ref().map_or("", |spec| &spec.image))?;
+        let of_pod = pod.config.security().and_then(|security| security.selinux_options.as_ref());
+        let own = config.security().and_then(|security| security.selinux_options.as_ref());
+        let labels = node.selinux.labels_for_container(pod.labels.as_ref(), of_pod, own)?;
         let mut plan = Plan {
             store: node.images.dir().to_owned(),
             layers: lease.dirs(),
             image,
             image_volumes: Default::default(),
             pid_target: None,
+            labels,
             pod,
             config,
         };
@@ -133,7 +146,7 @@ impl NewContainer {
                 Invalid,
                 "namespace_options.target_id is a container of another pod"
             );
-            plan.pid_target = Some(target.run().context("namespace_options.target_id")?.process);
+            plan.pid_target = Some((target.id.clone(), target.run().context("namespace_options.target_id")?.process));
         }
         Ok((plan, leases))
     }
@@ -165,7 +178,7 @@ impl NewContainer {
             log_path: log_path(&pod.config.log_directory, &config.log_path)?,
             stdio: Stdio { tty: config.tty, stdin: config.stdin, stdin_once: config.stdin_once },
             stop_signal: signal::choose(config.stop_signal(), &image.config.stop_signal),
-            runtime: node.runtime.call.clone(),
+            runtime: pod.runtime.clone(),
             cgroup: pod.cgroup.leaf(id),
         })
     }

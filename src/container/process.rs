@@ -59,7 +59,10 @@ impl State {
     /// was never seen running, this also records how the start has ended. The monitor is dead by now, so nothing else
     /// writes to the record.
     pub(super) async fn end_launch(&mut self) -> Result<()> {
-        self.container.blocking(|container| kill_members(&container.cgroup_dir())).await?;
+        match self.container.is_gvisor() {
+            true => self.container.destroy_in_gvisor().await?,
+            false => self.container.blocking(|container| kill_members(&container.cgroup_dir())).await?,
+        }
         if self.was_started_here && !matches!(self.container.progress(), Progress::Exited(_)) {
             let failure = self.failure.clone().unwrap_or_else(|| self.container.stopped_while_starting());
             let ending = if failure.kind == Kind::Aborted { Ending::StoppedWhileStarting } else { Ending::StartFailed };
@@ -80,6 +83,7 @@ impl State {
 
     async fn launch_monitor(&mut self) -> Result<(Run, Monitor)> {
         let Container { id, record, node, token, .. } = &*self.container;
+        let limited = if self.container.is_gvisor() { &self.container.sentry_cgroup() } else { &record.cgroup };
         let order = Order::Container(ContainerOrder {
             id: id.clone(),
             runtime: record.runtime.clone(),
@@ -88,7 +92,7 @@ impl State {
             log: record.log_path.clone(),
             stdio: record.stdio,
             cgroup: self.container.cgroup_dir(),
-            oom_counter: node.cgroups.oom_counter(&record.cgroup),
+            oom_counter: node.cgroups.oom_counter(limited),
         });
         let copy = self.runtime_copy.take();
         let copy = copy.as_ref().map(AsFd::as_fd);
@@ -135,10 +139,15 @@ impl State {
         let kill = self.container.blocking(move |container| {
             // A monitor that someone has stopped could not reap the process or record its exit.
             signal(run.monitor, libc::SIGCONT)?;
-            signal(run.process, libc::SIGKILL)?;
+            if !container.is_gvisor() {
+                signal(run.process, libc::SIGKILL)?;
+            }
             kill_members(&container.cgroup_dir())
         });
         kill.await?;
+        if self.container.is_gvisor() {
+            self.container.kill_in_gvisor().await?;
+        }
         if !self.exits_in_time().await {
             self.container.tracker().kill().await?;
             let id = self.container.id.clone();
@@ -159,7 +168,7 @@ impl State {
             monitor.reap_later();
         }
         // No exec is launched once the token has fired, so after this wait the tracker has every monitor.
-        let launches = &self.container.exec_launches;
+        let launches = &self.container.launches;
         launches.close();
         let launched = timeout(EXEC_LAUNCH_TIMEOUT, launches.wait()).await;
         ensure!(launched.is_ok(), TimedOut, "an exec is still being launched after {EXEC_LAUNCH_TIMEOUT:?}");
@@ -175,7 +184,11 @@ impl Container {
     /// A failure is only logged, because the kill at the end of the grace period does not depend on it.
     pub async fn send_stop_signal(self: Arc<Self>) {
         let Ok(run) = self.run() else { return };
-        if let Err(error) = self.blocking(move |container| signal(run.process, container.record.stop_signal)).await {
+        let sent = match self.is_gvisor() {
+            true => self.signal_in_gvisor(self.record.stop_signal).await,
+            false => self.blocking(move |container| signal(run.process, container.record.stop_signal)).await,
+        };
+        if let Err(error) = sent {
             warn!("{error}");
         }
     }

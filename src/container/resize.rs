@@ -55,9 +55,13 @@ impl Container {
             };
             return self.at_failpoint("container.rewrite-spec", rewrite).await;
         }
+        // Only the pod's limits hold for gVisor, and kubelet sets those.
+        if self.is_gvisor() {
+            return Ok(());
+        }
         // A tracker of its own, since giving up on the call must not kill the monitor.
         let tracker = self.node.cgroups.tracker(&format!("{}/update", self.id));
-        let call = self.runtime_call(&["update", "--resources", "-"], &tracker);
+        let call = self.runtime_call(&["update", "--resources", "-", &self.id], &tracker);
         let call = Call { input: serde_json::to_vec(&limits)?, cancel: Some(&self.token), ..call };
         let output = failpoint::around("container.update", &self.id, async { Ok(call.run().await?) }).await;
         tracker.kill().await?;

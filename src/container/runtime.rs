@@ -22,9 +22,9 @@ impl Container {
         self.node.runtime.copy_of(&self.record.runtime.path)
     }
 
-    pub(super) fn runtime_call<'a>(&self, verb: &[&str], tracker: &'a Tracker) -> Call<'a> {
+    pub(super) fn runtime_call<'a>(&self, words: &[&str], tracker: &'a Tracker) -> Call<'a> {
         let runtime = &self.record.runtime;
-        let args = runtime.global_args().into_iter().chain(verb.iter().copied().chain([&*self.id]).map(OsString::from));
+        let args = runtime.global_args().into_iter().chain(words.iter().map(OsString::from));
         Call::new(Program::new(&runtime.path, args), tracker, TIMEOUT)
     }
 
@@ -36,7 +36,7 @@ impl Container {
             return Ok(());
         }
         let tracker = self.tracker();
-        let deleted = self.runtime_call(&["delete", "--force"], &tracker).run().await.context("delete");
+        let deleted = self.runtime_call(&["delete", "--force", &self.id], &tracker).run().await.context("delete");
         if let Err(error) = deleted.and_then(|output| output.success()) {
             warn!("the OCI runtime did not delete the container: {error}");
         }

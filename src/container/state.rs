@@ -17,6 +17,7 @@ use crate::base::api::LinuxContainerUser;
 use crate::base::error::{Error, Result};
 use crate::base::id::Id;
 use crate::base::listing::Listing;
+use crate::cdi::Edits;
 use crate::format_err;
 use crate::host::process::Process;
 use crate::host::sealed::SealedCopy;
@@ -33,7 +34,9 @@ pub struct State {
     _layers: Vec<Lease>,
     /// Dropped at the end of the create, because it holds the environment.
     pub(super) plan: Option<Arc<Plan>>,
-    /// The node's path of each mount, with no link in it. From the look-up until the spec.
+    /// What its CDI devices add. From their look-up until the spec.
+    pub(super) cdi: Option<Box<Edits>>,
+    /// The node's path of each mount, with no link in it. From the look-up until the commit.
     pub(super) mount_sources: Vec<PathBuf>,
     /// From the spec to the commit.
     pub(super) user: Option<LinuxContainerUser>,
@@ -80,7 +83,7 @@ impl State {
             token: CancellationToken::new(),
             node: node.clone(),
             status: status.subscribe(),
-            exec_launches: TaskTracker::new(),
+            launches: TaskTracker::new(),
             exec_starts: Semaphore::new(EXEC_STARTS),
             meters: Default::default(),
             post_start: Default::default(),
@@ -91,6 +94,7 @@ impl State {
             failure: None,
             _layers: layers,
             plan: None,
+            cdi: None,
             mount_sources: Vec::new(),
             user: None,
             volumes: None,

@@ -43,7 +43,11 @@ impl Container {
         let this = self.clone();
         let read =
             move || Ok(this.run().map(|_| this.node.cgroups.usage(&this.record.cgroup.path)).unwrap_or_default());
-        let Usage { cpu, memory, swap, io } = STATS.run(read).await?;
+        let Usage { cpu, memory, swap, io } = match self.is_gvisor() && self.run().is_ok() {
+            // On a task of its own, because a call must run to its end.
+            true => tokio::spawn(self.clone().usage_in_gvisor()).await?.unwrap_or_default(),
+            false => STATS.run(read).await?,
+        };
         let attributes = ContainerAttributes {
             id: self.id.to_string(),
             metadata: Some(self.record.metadata.clone()),

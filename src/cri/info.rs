@@ -34,12 +34,15 @@ pub fn of_runtime(node: &Node) -> Info {
         "ociRuntime": {"path": node.runtime.call.path, "version": node.runtime.version},
         "network": node.cni.health().ok(),
     });
-    let options = runtime_options(&node.runtime.call.path, node.cgroups.driver);
+    // Tools look for the default runtime's options under `runc`.
+    let runtimes = node.handlers.usable().chain([("runc", &node.runtime.call)]).map(|(name, runtime)| {
+        (name.to_owned(), json!({"options": runtime_options(&runtime.path, node.cgroups.driver)}))
+    });
     let config = json!({
         "rootDir": node.layout.root,
         "stateDir": node.layout.state,
         "cni": {"confDir": node.cni.conf_dir, "binDirs": node.cni.bin_dirs},
-        "containerd": {"defaultRuntimeName": "runc", "runtimes": {"runc": {"options": options}}},
+        "containerd": {"defaultRuntimeName": "runc", "runtimes": Map::from_iter(runtimes)},
     });
     let networks = network.iter().map(|network| {
         let plugins =
@@ -75,7 +78,7 @@ pub fn of_sandbox(sandbox: &Sandbox) -> Info {
         "processStatus": if phase == Phase::Ready { "running" } else { "deleted" },
         "netNamespaceClosed": network_pin.is_some() && phase == Phase::Stopped,
         "snapshotter": SNAPSHOTTER,
-        "runtimeOptions": runtime_options(&sandbox.node.runtime.call.path, sandbox.node.cgroups.driver),
+        "runtimeOptions": runtime_options(&sandbox.runtime().path, sandbox.node.cgroups.driver),
         // No container is run from it. It has what a pause container's spec would say of the pod.
         "runtimeSpec": {
             "hostname": config.hostname,

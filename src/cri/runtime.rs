@@ -7,7 +7,7 @@ use tonic::Request;
 
 use super::{
     Batches, Reply, Service, admin, changes, client_of, containers, info, metrics, reply, reply_in_batches, sandboxes,
-    stats, validate,
+    stats,
 };
 use crate::base::api::runtime_service_server::RuntimeService;
 use crate::base::api::*;
@@ -43,16 +43,17 @@ impl RuntimeService for Service {
                 ..holds("NetworkReady")
             },
         };
-        let features = RuntimeHandlerFeatures {
-            recursive_read_only_mounts: true,
-            user_namespaces: kernel_version() >= USER_NAMESPACES_SINCE,
-        };
+        let has_user_namespaces = kernel_version() >= USER_NAMESPACES_SINCE;
+        let handlers = [("", &node.runtime.call)].into_iter().chain(node.handlers.usable()).map(|(name, runtime)| {
+            let user_namespaces = has_user_namespaces && !runtime.is_gvisor;
+            // belay prepares such mounts itself, for any runtime.
+            let features = RuntimeHandlerFeatures { recursive_read_only_mounts: true, user_namespaces };
+            RuntimeHandler { name: name.into(), features: Some(features) }
+        });
         reply(StatusResponse {
             status: Some(RuntimeStatus { conditions: vec![holds("RuntimeReady"), network_ready] }),
             info: if request.get_ref().verbose { info::of_runtime(node) } else { BTreeMap::new() },
-            runtime_handlers: validate::HANDLERS
-                .map(|name| RuntimeHandler { name: name.into(), features: Some(features) })
-                .into(),
+            runtime_handlers: handlers.collect(),
             features: Some(RuntimeFeatures { supplemental_groups_policy: true, user_namespaces_host_network: false }),
         })
     }

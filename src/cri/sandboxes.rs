@@ -36,7 +36,7 @@ impl Service {
                 created_at: sandbox.record.created_at,
                 labels: config.labels.clone(),
                 annotations: config.annotations.clone(),
-                runtime_handler: String::new(),
+                runtime_handler: sandbox.record.handler_name().into(),
             };
             filter.state.is_none_or(|wanted| wanted.state == state).then(|| sandbox.listing.in_state(state, describe))
         };
@@ -75,6 +75,6 @@ pub fn status(sandbox: &Sandbox) -> PodSandboxStatus {
         }),
         labels: config.labels.clone(),
         annotations: config.annotations.clone(),
-        runtime_handler: String::new(),
+        runtime_handler: sandbox.record.handler_name().into(),
     }
 }

@@ -23,12 +23,13 @@ const CREATE_OF_SANDBOX: &str = "create of the sandbox";
 impl Service {
     pub(super) async fn run_sandbox(&self, request: RunPodSandboxRequest) -> Result<Id> {
         about_pod(request.config.as_ref());
-        let config = Arc::new(validate::sandbox(request.config, &request.runtime_handler)?);
+        let handler = self.pods.node.handlers.find(&request.runtime_handler)?;
+        let config = Arc::new(validate::sandbox(request.config)?);
         let waits_for = || match config.metadata.as_ref().and_then(|pod| self.pods.newest_sandbox_of(pod)) {
             Some(sandbox) => sandbox.read(|snapshot| snapshot.timeline.latest_action()),
             None => CREATE_OF_SANDBOX.into(),
         };
-        let run = |unwanted| self.pods.run(config.clone(), unwanted);
+        let run = |unwanted| self.pods.run(config.clone(), handler, unwanted);
         self.while_wanted(&config, CREATE_OF_SANDBOX.into(), IfAborted::KubeletRetries, waits_for, run).await
     }
 
@@ -36,11 +37,14 @@ impl Service {
     pub(super) async fn pull(&self, request: PullImageRequest) -> Result<String> {
         let PullImageRequest { image, auth, sandbox_config } = request;
         let spec = image.unwrap_or_default();
-        validate::runtime_handler(&spec.runtime_handler)?;
         let span = about_pod(sandbox_config.as_ref());
         let config = sandbox_config.unwrap_or_default();
         let sandbox = config.metadata.as_ref().and_then(|pod| self.pods.newest_sandbox_of(pod));
         let sandbox = sandbox.filter(|sandbox| sandbox.phase() == Phase::Ready);
+        // All handlers share the images. A pod keeps its handler even if the settings have dropped it.
+        if sandbox.as_ref().is_none_or(|sandbox| sandbox.record.handler_name() != spec.runtime_handler) {
+            self.pods.node.handlers.find(&spec.runtime_handler)?;
+        }
         let action = Action::Pull(spec.image.clone());
         // Dropping this caller's wait ends the pull too, unless another caller still waits for it.
         let pull = metrics::pull(self.pods.node.images.pull(&spec.image, auth));

@@ -9,14 +9,10 @@ use crate::base::error::{Context, Result};
 use crate::network::attachment::bandwidth;
 use crate::{ensure, format_err};
 
-/// The names of the one handler. containerd and CRI-O call their default ones `runc` and `crun`, and neither name asks
-/// for more isolation than the other.
-pub const HANDLERS: [&str; 3] = ["", "runc", "crun"];
 const LONGEST_NAME: usize = 512;
 const LONGEST_HOSTNAME: usize = 64;
 
-pub fn sandbox(config: Option<PodSandboxConfig>, handler: &str) -> Result<PodSandboxConfig> {
-    runtime_handler(handler)?;
+pub fn sandbox(config: Option<PodSandboxConfig>) -> Result<PodSandboxConfig> {
     let config = config.ok_or_else(|| format_err!(Invalid, "config is missing"))?;
     let metadata = config.metadata.as_ref().ok_or_else(|| format_err!(Invalid, "config.metadata is missing"))?;
     name(&metadata.name).context("metadata.name")?;
@@ -77,15 +73,6 @@ pub fn container(config: Option<ContainerConfig>) -> Result<ContainerConfig> {
             .context("namespace_options.pid")?;
     }
     Ok(config)
-}
-
-pub fn runtime_handler(handler: &str) -> Result<()> {
-    ensure!(
-        HANDLERS.contains(&handler),
-        Invalid,
-        "runtime_handler {handler:?} is unknown; belay has only the default handler"
-    );
-    Ok(())
 }
 
 /// Text that stays on its line of a file.

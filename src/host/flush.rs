@@ -5,7 +5,7 @@ use std::io;
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 
-use super::fs::{Usage, walk};
+use super::fs::{AtMount, Usage, walk};
 use super::sys::start_writeback;
 
 /// One `fsync` takes about as long as writing this much.
@@ -18,7 +18,7 @@ pub fn sync_tree(root: &File, size: Usage) -> io::Result<()> {
         return Ok(rustix::fs::syncfs(root)?);
     }
     let each_file = |act: fn(&File) -> io::Result<()>| {
-        walk(root.try_clone()?.into(), |dir, name, is_dir| {
+        walk(root.try_clone()?.into(), AtMount::Fail, |dir, name, is_dir| {
             // Links and devices cannot be opened for this. They reach the disk with their folder.
             let kind = || rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW).map(|stat| stat.st_mode);
             if !is_dir && FileType::from_raw_mode(kind()?) != FileType::RegularFile {

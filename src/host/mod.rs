@@ -13,6 +13,7 @@ pub mod process;
 pub mod program;
 pub mod record;
 pub mod sealed;
+pub mod selinux;
 pub mod share;
 pub mod stderr;
 pub mod sys;

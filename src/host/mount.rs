@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags};
 
 use super::namespace::on_spare_thread;
+use super::selinux::Labels;
 use super::{fs, sys};
 use crate::base::error::{Context, Result};
 use crate::format_err;
@@ -25,7 +26,7 @@ pub fn tmpfs(target: &Path, options: &str) -> Result<()> {
 }
 
 /// Mounts `layers`, bottom first. With `writable`, changes go to its subfolders `upper` and `work`.
-pub fn overlay(layers: &[PathBuf], writable: Option<&Path>, target: &Path) -> Result<()> {
+pub fn overlay(layers: &[PathBuf], writable: Option<&Path>, labels: Option<&Labels>, target: &Path) -> Result<()> {
     // All options share one page, so each folder is named by its descriptor's number, relative to /proc/self/fd. That
     // has room for the kernel's 500 layers, also where it lacks `lowerdir+`, and keeps `:` and `,` out of the names.
     let mut open = Vec::new();
@@ -58,7 +59,7 @@ pub fn overlay(layers: &[PathBuf], writable: Option<&Path>, target: &Path) -> Re
             (MsFlags::MS_RDONLY | MsFlags::MS_NODEV | MsFlags::MS_NOSUID, String::new())
         }
     };
-    let options = format!("lowerdir={}{upper},index=off", lower.join(":"));
+    let options = format!("lowerdir={}{upper},index=off{}", lower.join(":"), Labels::mount_option(labels));
     let absolute_target = std::path::absolute(target)?;
     let mount_from_descriptors = || {
         // The thread gets a working folder of its own.

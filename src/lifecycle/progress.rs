@@ -20,6 +20,7 @@ pub enum Progress {
 pub struct Run {
     pub started_at: i64,
     pub monitor: Identity,
+    /// The container's first process, or the pod's gVisor.
     pub process: Identity,
 }
 
@@ -41,6 +42,6 @@ pub enum Ending {
     StartFailed,
     /// A stop killed a slow start, monitor and all. The program may or may not have run.
     StoppedWhileStarting,
-    /// The monitor died, or the node restarted, before an exit was recorded.
+    /// The monitor or gVisor died, or the node restarted, before an exit was recorded.
     Unknown,
 }

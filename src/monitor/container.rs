@@ -4,15 +4,17 @@ use std::ffi::OsStr;
 use std::io::pipe;
 use std::os::fd::{AsFd, OwnedFd};
 
+use nix::libc::SIGKILL;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signalfd::SignalFd;
 use rustix::net::SocketType;
 
 use super::daemon::report;
+use super::gvisor;
 use super::log::Log;
 use super::protocol::{ContainerOrder, Report, SOCKET};
 use super::relay::{Ends, Relay};
-use super::runtime::{Invocation, child_signals, reap};
+use super::runtime::{Invocation, adopt_orphans, child_signals, reap};
 use crate::base::error::{Context, Result};
 use crate::format_err;
 use crate::host::cgroup::{OomWatch, kill_members};
@@ -24,21 +26,29 @@ pub fn run(order: &ContainerOrder, runtime_copy: Option<OwnedFd>) -> Result<()> 
     let log = Log::open(order.log.clone())?;
     let listener =
         channel::listen(&order.bundle.join(SOCKET), SocketType::SEQPACKET).context("making the monitor's socket")?;
-    let (run, ends, mut oom) = start(order, runtime_copy)?;
-    let children = child_signals()?;
+    let runtime = Invocation::new(&order.runtime, runtime_copy, &order.bundle, order.stdio.tty)?;
+    if !order.runtime.is_gvisor {
+        adopt_orphans()?;
+    }
+    let (run, ends, mut oom) = start(order, &runtime)?;
+    let children = (!order.runtime.is_gvisor).then(child_signals).transpose()?;
     // On a thread of its own, because a write to the log can block for ever, and the exit must still be recorded.
     let relay = Relay::new(ends, order.stdio.stdin_once, log, listener)?.spawn()?;
     order.record.set_progress(&Progress::Running(run))?;
     report(&Report::Running(run), &[]);
 
-    let code = wait(run.process.0, &children, &mut oom);
-    let ending = Ending::Waited { code, oom_killed: oom.check() };
+    let code = match children {
+        Some(children) => Some(wait(run.process.0, &children, &mut oom)),
+        // The OOM killer ends gVisor with all its containers.
+        None => gvisor::wait(&runtime, &order.id).ok().or_else(|| oom.check().then_some(128 + SIGKILL)),
+    };
+    let ending = code.map_or(Ending::Unknown, |code| Ending::Waited { code, oom_killed: oom.check() });
     let exit = Exit { started_at: run.started_at, finished_at: now().max(run.started_at), ending };
     let recorded = order.record.set_progress(&Progress::Exited(exit));
     // Without a PID namespace of its own, the container's other processes do not end with the first. If one is stuck,
     // the daemon's teardown will say so.
     let _ = kill_members(&order.cgroup);
-    relay.tell_exit(code);
+    relay.tell_exit(code.unwrap_or(u8::MAX.into()));
     let synced = recorded.and_then(|record| Ok(record.sync_data()?));
     relay.join();
     synced
@@ -61,8 +71,7 @@ fn wait(pid: i32, children: &SignalFd, oom: &mut OomWatch) -> i32 {
     }
 }
 
-fn start(order: &ContainerOrder, runtime_copy: Option<OwnedFd>) -> Result<(Run, Ends, OomWatch)> {
-    let runtime = Invocation::new(&order.runtime, runtime_copy, &order.bundle, order.stdio.tty)?;
+fn start(order: &ContainerOrder, runtime: &Invocation) -> Result<(Run, Ends, OomWatch)> {
     let id = OsStr::new(&*order.id);
     let ((their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)) = (pipe()?, pipe()?, pipe()?);
     [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].into_iter().try_for_each(share_pipe)?;
@@ -78,7 +87,9 @@ fn start(order: &ContainerOrder, runtime_copy: Option<OwnedFd>) -> Result<(Run, 
     let oom = OomWatch::open(&order.oom_counter);
     let (complaints, their_complaints) = pipe()?;
     let started_at = now();
-    let start = runtime.spawn("start", &[id], [None, None, Some(their_complaints.as_fd())])?;
+    // runsc gives a container the stdio of its start.
+    let stdio = if order.runtime.is_gvisor { stdio } else { [None, None, Some(their_complaints.as_fd())] };
+    let start = runtime.spawn("start", &[id], stdio)?;
     runtime.wait("start", start, Some(&complaints))?;
 
     let ends = match terminal {

@@ -9,17 +9,25 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::daemon::report;
 use super::descendants::Descendants;
+use super::gvisor;
 use super::protocol::{ExecOrder, PROCESS_FILE, Report};
-use super::runtime::{Invocation, child_signals, reap};
+use super::runtime::{Invocation, adopt_orphans, child_signals, reap};
 use crate::base::error::{Context, Result};
 use crate::host::fs;
 use crate::host::process::Process;
 use crate::{ensure, format_err};
 
-pub fn run(order: &ExecOrder, descriptors: Vec<OwnedFd>) -> Result<()> {
+pub fn run(order: &ExecOrder, mut stdio: Vec<OwnedFd>) -> Result<()> {
     let mut descendants = Descendants::mark(order.mark)?;
-    let started = start(order, descriptors);
+    adopt_orphans()?;
+    let runtime_copy = (stdio.len() > 3).then(|| stdio.pop()).flatten();
+    let runtime = Invocation::new(&order.runtime, runtime_copy, &order.dir, order.tty)?;
+    let started = start(order, &runtime, stdio);
     let ended = started.clone().and_then(wait);
+    if ended.is_err() && order.runtime.is_gvisor {
+        // If gVisor does not answer, the command ends with its container.
+        let _ = gvisor::kill_exec(&runtime, &order.container, &order.dir);
+    }
     let _ = fs::remove_tree(&order.dir);
     if let Ok(code) = ended {
         report(&Report::Exited(code), &[]);
@@ -38,17 +46,21 @@ pub fn run(order: &ExecOrder, descriptors: Vec<OwnedFd>) -> Result<()> {
 }
 
 /// Returns the command's pid.
-fn start(order: &ExecOrder, mut stdio: Vec<OwnedFd>) -> Result<i32> {
-    let runtime_copy = (stdio.len() > 3).then(|| stdio.pop()).flatten();
+fn start(order: &ExecOrder, runtime: &Invocation, stdio: Vec<OwnedFd>) -> Result<i32> {
     let stdio: [_; 3] = stdio.try_into().map_err(|_| format_err!(Other, "the exec's stdio did not arrive"))?;
-    let runtime = Invocation::new(&order.runtime, runtime_copy, &order.dir, order.tty)?;
     let process_file = order.dir.join(PROCESS_FILE);
-    let args = ["--detach".as_ref(), "--process".as_ref(), process_file.as_os_str(), OsStr::new(&*order.container)];
+    let inner_pid_file = order.dir.join(gvisor::INNER_PID_FILE);
+    let mut args = vec!["--detach".as_ref(), "--process".as_ref(), process_file.as_os_str()];
+    if order.runtime.is_gvisor {
+        args.extend(["--internal-pid-file".as_ref(), inner_pid_file.as_os_str()]);
+    }
+    args.push(OsStr::new(&*order.container));
     let spawn = || runtime.spawn_detached("exec", &args, stdio.each_ref().map(|fd| Some(fd.as_fd())));
     let call = with_oom_score(order.oom_score_adj, spawn)??;
     // Our copies of the pipes would keep them from ever closing.
     drop(stdio);
-    if let Some(process) = Process::open(call.id() as i32)? {
+    // runsc is let finish, because only then is its command's pid known.
+    if let Some(process) = Process::open(call.id() as i32)?.filter(|_| !order.runtime.is_gvisor) {
         await_readable(process.as_fd())?;
     }
     runtime.wait("exec", call, None)?;

@@ -9,6 +9,7 @@ mod container;
 mod daemon;
 mod descendants;
 mod exec;
+mod gvisor;
 mod log;
 pub mod protocol;
 mod relay;
@@ -25,8 +26,18 @@ use crate::format_err;
 use crate::host::channel::{self, Packet};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// With this argument, the monitor is the first process of a gVisor pod.
+pub const PAUSE: &str = "pause";
 
 pub fn main() -> ExitCode {
+    match std::env::args_os().nth(1).as_ref().and_then(|argument| argument.to_str()) {
+        Some(PAUSE) => sandbox::pause(),
+        Some("--version") => {
+            println!("belay-monitor {VERSION}");
+            return ExitCode::SUCCESS;
+        }
+        _ => {}
+    }
     let Some(order) = channel::receive(stdin()).ok().filter(|packet| !packet.bytes.is_empty()) else {
         eprintln!("belay-monitor {VERSION}: only belay starts this program");
         return ExitCode::from(2);

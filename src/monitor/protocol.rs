@@ -42,6 +42,12 @@ pub struct Runtime {
     pub path: PathBuf,
     pub root: PathBuf,
     pub systemd: bool,
+    /// A handler's own options.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub args: Vec<String>,
+    /// Whether it is runsc, whose containers' processes are not the host's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_gvisor: bool,
 }
 
 #[derive(Serialize, Deserialize)]

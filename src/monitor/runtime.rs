@@ -1,8 +1,8 @@
 //! Calling the OCI runtime, and taking over the process that it leaves behind.
 
 use std::ffi::{OsStr, OsString};
-use std::io::PipeReader;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::io::{PipeReader, Read, pipe};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -27,7 +27,8 @@ const CONSOLE: &str = "console.sock";
 impl Runtime {
     /// The options that come before any verb.
     pub fn global_args(&self) -> Vec<OsString> {
-        let mut args = vec!["--root".into(), self.root.clone().into()];
+        let mut args = Vec::from_iter(self.args.iter().map(OsString::from));
+        args.extend(["--root".into(), self.root.clone().into()]);
         args.extend(self.systemd.then(|| "--systemd-cgroup".into()));
         args
     }
@@ -50,8 +51,6 @@ struct Console {
 
 impl<'a> Invocation<'a> {
     pub fn new(runtime: &'a Runtime, sealed_copy: Option<OwnedFd>, dir: &'a Path, tty: bool) -> Result<Self> {
-        // The runtime exits and leaves its process an orphan, which only a subreaper can wait for.
-        nix::sys::prctl::set_child_subreaper(true)?;
         let console = || -> std::io::Result<Console> {
             let open = std::fs::File::open(dir)?;
             let address =
@@ -97,6 +96,16 @@ impl<'a> Invocation<'a> {
         self.spawn(verb, &[&options, args].concat(), stdio)
     }
 
+    /// Runs a verb to its end, and returns its stdout.
+    pub fn output(&self, verb: &str, args: &[&OsStr]) -> Result<Vec<u8>> {
+        let (mut stdout, their_stdout) = pipe()?;
+        let call = self.spawn(verb, args, [None, Some(their_stdout.as_fd()), None])?;
+        drop(their_stdout);
+        let mut output = Vec::new();
+        stdout.read_to_end(&mut output)?;
+        self.wait(verb, call, None).map(|()| output)
+    }
+
     /// Fails in the runtime's own words.
     pub fn wait(&self, verb: &str, mut call: Child, stderr: Option<&PipeReader>) -> Result<()> {
         let status = call.wait()?;
@@ -104,13 +113,13 @@ impl<'a> Invocation<'a> {
     }
 
     /// The process that the runtime left behind. It has become our child, and keeps its pid until we reap it. Any other
-    /// pid is refused, because this one will be signalled.
+    /// pid is refused, because this one will be signalled. runsc names gVisor itself, which never is.
     pub fn pid(&self) -> Result<i32> {
         let read = || {
             let pid = std::fs::read_to_string(self.dir.join(PID_FILE))?.trim().parse()?;
             let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
             let is_child = pid > 0 && waitid(Id::Pid(Pid::from_raw(pid)), peek) != Err(Errno::ECHILD);
-            ensure!(is_child, Other, "process {pid} is not one that the runtime started");
+            ensure!(is_child || self.runtime.is_gvisor, Other, "process {pid} is not one that the runtime started");
             Ok(pid)
         };
         read().context("reading the OCI runtime's pid file")
@@ -142,6 +151,11 @@ impl<'a> Invocation<'a> {
         let name = self.runtime.path.file_name().unwrap_or_default().display();
         format_err!(Other, "{name} {verb} failed: {}", said.map_or(status.to_string(), |said| excerpt(&said)))
     }
+}
+
+/// The runtime exits and leaves its process an orphan, which only a subreaper can wait for.
+pub fn adopt_orphans() -> Result<()> {
+    Ok(nix::sys::prctl::set_child_subreaper(true)?)
 }
 
 /// Reaps every child that has ended, and returns the exit code of `pid` if it is among them.

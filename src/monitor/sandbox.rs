@@ -1,10 +1,11 @@
-//! The two jobs for a sandbox that need a process: making a user namespace, and being PID 1.
+//! The jobs for a sandbox that need a process: making a user namespace, and being PID 1.
 
 use std::fs::File;
 use std::io::{Read, Write, pipe};
 use std::path::Path;
 
 use nix::sched::{setns, unshare};
+use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, Gid, Uid, setgroups, setresgid, setresuid};
 
 use super::daemon::{await_daemon, report};
@@ -92,6 +93,15 @@ fn rest((mut idle, _held_open): (std::io::PipeReader, std::io::PipeWriter)) -> !
     let _ = sys::enter_strict_seccomp();
     loop {
         let _ = idle.read(&mut [0]);
+    }
+}
+
+/// PID 1 inside gVisor, where runsc has taken its privileges. gVisor would let a container's signal end it.
+pub fn pause() -> ! {
+    let _ = sys::reap_automatically();
+    let _ = SigSet::all().thread_block();
+    loop {
+        nix::unistd::pause();
     }
 }
 

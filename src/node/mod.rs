@@ -1,14 +1,17 @@
 //! What every sandbox and container is made with.
 
+mod handlers;
 mod oci_runtime;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use self::handlers::{Handler, HandlerSetting, Handlers};
 pub use self::oci_runtime::OciRuntime;
 use crate::base::id;
 use crate::host::cgroup::{Cgroups, Claims};
 use crate::host::layout::Layout;
+use crate::host::selinux::Selinux;
 use crate::image::Store;
 use crate::network::Cni;
 
@@ -18,7 +21,11 @@ pub struct Node {
     pub parent_claims: Claims,
     pub cni: Arc<Cni>,
     pub images: Arc<Store>,
+    /// For the pods that name no handler.
     pub runtime: OciRuntime,
+    pub handlers: Handlers,
+    pub cdi_spec_dirs: Vec<PathBuf>,
+    pub selinux: Selinux,
     /// The path of `belay-monitor`.
     pub monitor: PathBuf,
     pub boot_id: String,

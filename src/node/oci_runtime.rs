@@ -1,15 +1,22 @@
-//! Choosing the OCI runtime.
+//! Finding an OCI runtime, and asking what it is.
 
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::base::error::Result;
+use crate::base::text::excerpt;
+use crate::host::call::pending_bytes;
 use crate::host::cgroup::{Cgroups, Driver};
 use crate::host::fs::path_of;
+use crate::host::process::Process;
 use crate::host::program::{find_on_path, find_program};
 use crate::host::sealed::SealedCopy;
 use crate::monitor::protocol::Runtime;
 use crate::{bail, ensure, format_err};
+
+const VERSION_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct OciRuntime {
@@ -21,19 +28,21 @@ pub struct OciRuntime {
 }
 
 impl OciRuntime {
-    /// `wanted` is a name on PATH or a path. Without it: crun if it works on this host, else runc.
-    pub fn choose(wanted: Option<&Path>, cgroups: &Cgroups, root: PathBuf) -> Result<Self> {
+    /// The default runtime. `wanted` is a name on PATH or a path. Without it: crun if it works on this host, else runc.
+    pub fn choose(wanted: Option<&Path>, cgroups: &Cgroups, root: &Path) -> Result<Self> {
         let candidates = wanted.map_or(vec![Path::new("crun"), Path::new("runc")], |wanted| vec![wanted]);
         let mut objections = Vec::new();
         for name in candidates {
-            match examine(name, cgroups) {
-                Ok((path, version)) => {
-                    let copy = version.starts_with("crun").then(|| working_copy(&path)).flatten();
-                    let call = Runtime { path, root, systemd: cgroups.driver == Driver::Systemd };
-                    return Ok(Self { call, version, copy });
+            let objection = match Self::examine(name, cgroups, root) {
+                // A node's own pods need the host's kernel.
+                Ok(runtime) if runtime.call.is_gvisor => format_err!(Other, "gVisor can only be a runtime-handler"),
+                Ok(runtime) => {
+                    let copy = runtime.version.starts_with("crun").then(|| working_copy(&runtime.call.path)).flatten();
+                    return Ok(Self { copy, ..runtime });
                 }
-                Err(objection) => objections.push(format!("{}: {objection}", name.display())),
-            }
+                Err(objection) => objection,
+            };
+            objections.push(format!("{}: {objection}", name.display()));
         }
         bail!(
             Precondition,
@@ -42,28 +51,50 @@ impl OciRuntime {
         )
     }
 
+    /// Fails if the program is missing, or is known not to work with these cgroups.
+    pub(super) fn examine(name: &Path, cgroups: &Cgroups, root: &Path) -> Result<Self> {
+        let path = locate(name)?;
+        let about = ask_version(&path)?;
+        if about.starts_with("crun") {
+            ensure!(!cgroups.is_split(), Other, "it refuses hybrid cgroups that have a controller on v2");
+            let has_ebpf = about.contains("+EBPF");
+            ensure!(!cgroups.is_unified() || has_ebpf, Other, "built without eBPF, which cgroup v2 needs");
+            ensure!(cgroups.driver != Driver::Systemd || about.contains("+SYSTEMD"), Other, "built without systemd");
+        }
+        let mut call = Runtime { is_gvisor: about.starts_with("runsc"), ..command_line(path, cgroups, root) };
+        // runsc's systemd driver is missing in older versions, and needs cgroup v2 in newer ones.
+        call.systemd &= !call.is_gvisor;
+        Ok(Self { call, version: about.lines().next().unwrap_or_default().into(), copy: None })
+    }
+
     /// The sealed copy of `program`, if there is one and the file has not changed since. Blocks.
     pub fn copy_of(&self, program: &Path) -> Option<Arc<SealedCopy>> {
         self.copy.clone().filter(|copy| copy.is_of(program))
     }
 }
 
-fn examine(name: &Path, cgroups: &Cgroups) -> Result<(PathBuf, String)> {
+pub(super) fn locate(name: &Path) -> Result<PathBuf> {
     let found = if name.components().count() > 1 { find_program(name, ["."]) } else { find_on_path(name) };
-    let path = std::path::absolute(found.ok_or_else(|| format_err!(NotFound, "not installed"))?)?;
-    let about = ask_version(&path)?;
-    if about.starts_with("crun") {
-        ensure!(!cgroups.is_split(), Other, "it refuses hybrid cgroups that have a controller on v2");
-        ensure!(!cgroups.is_unified() || about.contains("+EBPF"), Other, "built without eBPF, which cgroup v2 needs");
-        ensure!(cgroups.driver != Driver::Systemd || about.contains("+SYSTEMD"), Other, "built without systemd");
-    }
-    Ok((path, about.lines().next().unwrap_or_default().to_owned()))
+    Ok(std::path::absolute(found.ok_or_else(|| format_err!(NotFound, "not installed"))?)?)
+}
+
+pub(super) fn command_line(path: PathBuf, cgroups: &Cgroups, root: &Path) -> Runtime {
+    Runtime { path, root: root.into(), systemd: cgroups.driver == Driver::Systemd, args: Vec::new(), is_gvisor: false }
 }
 
 fn ask_version(program: &Path) -> Result<String> {
-    let output = std::process::Command::new(program).arg("--version").env_remove("NOTIFY_SOCKET").output()?;
-    ensure!(output.status.success(), Other, "--version failed: {}", crate::base::text::excerpt(&output.stderr));
-    Ok(String::from_utf8_lossy(&output.stdout).into())
+    let mut command = Command::new(program);
+    command.arg("--version").env_remove("NOTIFY_SOCKET");
+    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let has_ended = Process::open(child.id() as i32)?.is_none_or(|process| process.ends_within(VERSION_TIMEOUT));
+    if !has_ended {
+        child.kill()?;
+    }
+    let status = child.wait()?;
+    ensure!(has_ended, TimedOut, "--version gave no answer within {VERSION_TIMEOUT:?}");
+    let complaint = child.stderr.map(pending_bytes).transpose()?.unwrap_or_default();
+    ensure!(status.success(), Other, "--version failed: {}", excerpt(&complaint));
+    Ok(String::from_utf8_lossy(&child.stdout.map(pending_bytes).transpose()?.unwrap_or_default()).into())
 }
 
 /// The host may forbid running from memory, and a program may look for its libraries beside itself.

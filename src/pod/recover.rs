@@ -23,7 +23,8 @@ pub fn read_record(text: &[u8]) -> Result<()> {
 }
 
 fn with_isolation(stored: Stored) -> Result<(Isolation, Stored)> {
-    Ok((Isolation::of(&stored.intent.sandbox.config)?, stored))
+    let record = &stored.intent.sandbox;
+    Ok((Isolation::of(&record.config, record.is_gvisor())?, stored))
 }
 
 impl Pods {
@@ -90,10 +91,16 @@ impl Pods {
             attempt: 0,
         };
         let config = Arc::new(PodSandboxConfig { metadata: Some(metadata), ..Default::default() });
-        let record =
-            Record { boot_id: self.node.boot_id.clone(), created_at: crate::host::now(), config, attachment: None };
+        let record = Record {
+            boot_id: self.node.boot_id.clone(),
+            created_at: crate::host::now(),
+            config,
+            attachment: None,
+            handler: None,
+            labels: None,
+        };
         let progress = Progress { stage: Stage::Stopped, started_plugins: usize::MAX, ..Progress::NEW };
-        let isolation = Isolation::of(&record.config)?;
+        let isolation = Isolation::of(&record.config, false)?;
         let intent = Intent { sandbox: record, parent: sandbox::saved_claim(&self.node, id) };
         Ok((isolation, Contents { progress, intent, notes: Vec::new() }))
     }

@@ -21,14 +21,24 @@ use crate::base::id::{self, Id};
 use crate::base::{lock, subject};
 use crate::container::{Container, NewContainer};
 use crate::host::namespace::Namespace;
+use crate::host::selinux::Labels;
 use crate::lifecycle::{Cause, Machine, Request};
 use crate::network::attachment::Attachment;
 use crate::network::config::Network;
-use crate::node::Node;
+use crate::node::{Handler, Node};
 use crate::{bail, ensure, format_err};
 
 /// Resolves on proof that a pod is no longer wanted, and otherwise never.
 pub type Unwanted = Shared<BoxFuture<'static, Cause>>;
+
+/// A RunPodSandbox request, with all that it refers to looked up.
+#[derive(Clone)]
+struct NewSandbox {
+    config: Arc<PodSandboxConfig>,
+    isolation: Isolation,
+    handler: Option<Handler>,
+    labels: Option<Labels>,
+}
 
 /// Every pod on the node.
 pub struct Pods {
@@ -91,12 +101,17 @@ impl Pods {
     }
 
     /// Creates the sandbox, or joins the same create.
-    pub async fn run(&self, config: Arc<PodSandboxConfig>, unwanted: Unwanted) -> Result<Id> {
-        let isolation = Isolation::of(&config)?;
+    pub async fn run(&self, config: Arc<PodSandboxConfig>, handler: Option<Handler>, unwanted: Unwanted) -> Result<Id> {
+        let is_gvisor = handler.as_ref().is_some_and(|handler| handler.runtime.is_gvisor);
+        let isolation = Isolation::of(&config, is_gvisor)?;
+        let options = config.security().and_then(|security| security.selinux_options.as_ref());
+        // runsc refuses labels.
+        let labels = if is_gvisor { None } else { self.node.selinux.labels_for_pod(options)? };
+        let new = NewSandbox { config: config.clone(), isolation, handler, labels };
         self.node.cgroups.driver.parent_path(config.cgroup_parent()).context("linux.cgroup_parent")?;
         loop {
-            let network = if isolation.has_own(Namespace::Net) { Some(self.node.cni.load().await) } else { None };
-            let (sandbox, create) = self.admit(&config, &isolation, network, &unwanted)?;
+            let network = if new.isolation.has_own(Namespace::Net) { Some(self.node.cni.load().await) } else { None };
+            let (sandbox, create) = self.admit(new.clone(), network, &unwanted)?;
             subject::note(&sandbox.span);
             if let Outcome::Done(id) = create.await? {
                 return Ok(id);
@@ -108,8 +123,7 @@ impl Pods {
     /// rollback gets `TooLate`, and tries again.
     fn admit(
         &self,
-        config: &Arc<PodSandboxConfig>,
-        isolation: &Isolation,
+        NewSandbox { config, isolation, handler, labels }: NewSandbox,
         network: Option<Result<Network>>,
         unwanted: &Unwanted,
     ) -> Result<(Arc<Sandbox>, BoxFuture<'static, Result<Outcome>>)> {
@@ -124,7 +138,8 @@ impl Pods {
                 key,
                 attempt: key.metadata().attempt,
                 phase: key.phase(),
-                has_same_config: key.record.config == *config,
+                has_same_config: key.record.config == config
+                    && key.record.handler_name() == handler.as_ref().map_or("", |handler| &handler.name),
             })
             .collect();
         let outdated = match admit(wanted.attempt, &siblings) {
@@ -137,15 +152,18 @@ impl Pods {
         };
         let network =
             network.transpose().with_context(|| format!("sandbox {name} was not started: the network is not ready"))?;
-        let attachment = network.map(|network| Attachment::new(network, &id, config)).transpose()?;
+        let attachment = network.map(|network| Attachment::new(network, &id, &config)).transpose()?;
         outdated.iter().for_each(|sandbox| sandbox.mailbox.abort(Cause::Superseded));
         // kubelet takes the newest sandbox for the current one, also after the clock has stepped back.
         let created_at =
             siblings.iter().map(|other| other.key.record.created_at + 1).fold(crate::host::now(), i64::max);
 
-        let record = Record { boot_id: self.node.boot_id.clone(), created_at, config: config.clone(), attachment };
+        let others = index.values().filter_map(|other| other.record.labels.as_deref());
+        let labels = labels.map(|labels| labels.with_level_apart_from(others)).transpose()?.map(Box::new);
+        let boot_id = self.node.boot_id.clone();
+        let record = Record { boot_id, created_at, config, attachment, handler: handler.map(Box::new), labels };
         let (mailbox, messages) = Mailbox::new();
-        let state = sandbox::State::new(&self.node, id, record, isolation.clone(), mailbox, index.values());
+        let state = sandbox::State::new(&self.node, id, record, isolation, mailbox, index.values());
         let sandbox = state.sandbox.clone();
         let create = create(&sandbox);
         index.insert(sandbox.id.clone(), sandbox.clone());

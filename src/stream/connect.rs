@@ -13,21 +13,28 @@ use crate::pod::Sandbox;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Connects to a port on the pod's loopback: IPv4, and failing that IPv6.
 pub async fn connect(sandbox: Arc<Sandbox>, port: u16) -> Result<TcpStream> {
     sandbox.ensure_ready()?;
-    let this = sandbox.clone();
-    let make_sockets = move || this.in_network(|| Ok((TcpSocket::new_v4()?, TcpSocket::new_v6().ok())));
-    let (v4, v6) = share::PORT_FORWARDS.run(make_sockets).await?;
     let connect = async {
-        match (v4.connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port))).await, v6) {
-            (Err(error), Some(v6)) => {
-                Ok(v6.connect(SocketAddr::from((Ipv6Addr::LOCALHOST, port))).await.map_err(|_| error)?)
-            }
-            (connected, _) => Ok(connected?),
+        match sandbox.read(|snapshot| snapshot.addresses.first().copied()) {
+            // gVisor's loopback cannot be reached from outside it.
+            Some(address) if sandbox.is_gvisor() => Ok(TcpStream::connect((address, port)).await?),
+            _ => connect_to_loopback(sandbox.clone(), port).await,
         }
     };
     let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await;
     let connected = connected.unwrap_or_else(|_| Err(format_err!(TimedOut, "no answer within {CONNECT_TIMEOUT:?}")));
     connected.with_context(|| format!("connecting to port {port} of pod {}", sandbox.name()))
+}
+
+/// IPv4, and failing that IPv6.
+async fn connect_to_loopback(sandbox: Arc<Sandbox>, port: u16) -> Result<TcpStream> {
+    let make_sockets = move || sandbox.in_network(|| Ok((TcpSocket::new_v4()?, TcpSocket::new_v6().ok())));
+    let (v4, v6) = share::PORT_FORWARDS.run(make_sockets).await?;
+    match (v4.connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port))).await, v6) {
+        (Err(error), Some(v6)) => {
+            Ok(v6.connect(SocketAddr::from((Ipv6Addr::LOCALHOST, port))).await.map_err(|_| error)?)
+        }
+        (connected, _) => Ok(connected?),
+    }
 }

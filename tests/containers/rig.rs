@@ -35,15 +35,28 @@ macro_rules! with_each_runtime {
 
 pub fn test(runtime: &str, gated: bool, body: impl AsyncFnOnce(&mut Rig) -> Result<()>) {
     on_node(async |node| {
-        node.cni.install(&Network::bridge("lab", "10.88.0.0/16"))?;
         let runtime = if gated { node.wrap_oci_runtime(runtime)? } else { runtime.into() };
-        let belay = node.launcher().oci_runtime(runtime).failpoints().start().await?;
-        let mut rig = Rig { node, belay, registry: Registry::start(node).await? };
-        rig.registry.stand_in_for(node, "lab.test")?;
-        rig.install("busybox", &Image::busybox()?).await?;
-        body(&mut rig).await?;
-        rig.belay.sweep_clean().await
+        run(node, node.launcher().oci_runtime(runtime).failpoints().start().await?, body).await
     })
+}
+
+/// Every pod runs in gVisor, and runsc stops at the gates in `node.oci`.
+pub fn test_in_gvisor(body: impl AsyncFnOnce(&mut Rig) -> Result<()>) {
+    on_node(async |node| {
+        let handler = format!("gvisor={}", node.wrap_oci_runtime(belay_lab::daemon::RUNSC)?.display());
+        let mut belay = node.launcher().flag("--runtime-handler", handler).start().await?;
+        belay.cri = belay.with_handler("gvisor");
+        run(node, belay, body).await
+    })
+}
+
+async fn run(node: &Node, belay: Daemon, body: impl AsyncFnOnce(&mut Rig) -> Result<()>) -> Result<()> {
+    node.cni.install(&Network::bridge("lab", "10.88.0.0/16"))?;
+    let mut rig = Rig { node, belay, registry: Registry::start(node).await? };
+    rig.registry.stand_in_for(node, "lab.test")?;
+    rig.install("busybox", &Image::busybox()?).await?;
+    body(&mut rig).await?;
+    rig.belay.sweep_clean().await
 }
 
 /// It derefs to its daemon's client.

@@ -117,20 +117,6 @@ async fn a_pod_with_the_first_releases_folder_takes_new_containers(rig: &mut Rig
 }
 
 #[test]
-fn the_default_handler_answers_to_the_names_that_other_runtimes_give_it() {
-    crate::rig::test("crun", false, async |rig| {
-        let listed = rig.runtime().status(api::StatusRequest::default()).await?.into_inner().runtime_handlers;
-        for name in ["runc", "crun"] {
-            let config = Some(pod(name).host_network());
-            rig.runtime().run_pod_sandbox(api::RunPodSandboxRequest { config, runtime_handler: name.into() }).await?;
-            // kubelet looks a handler's features up by its name.
-            assert!(listed.iter().any(|handler| handler.name == name && handler.features == listed[0].features));
-        }
-        Ok(())
-    });
-}
-
-#[test]
 fn a_pods_odd_dns_options_and_unused_network_settings_are_accepted() {
     crate::rig::test("crun", false, async |rig| {
         let odd = pod("odd").dns(&[], &[], &["ndots:2 timeout:1", "attempts:3\n"]);

@@ -20,6 +20,7 @@ macro_rules! side_by_side {
     }};
 }
 
+mod classes;
 mod dashboards;
 mod deletion;
 mod doubt;

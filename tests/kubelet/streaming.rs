@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 
 use crate::stage::{Stage, same};
 
-fn kubectl_on_terminal(stage: &Stage<'_>, words: &str) -> Result<Terminal> {
+pub fn kubectl_on_terminal(stage: &Stage<'_>, words: &str) -> Result<Terminal> {
     let config = &stage.cluster.admin_kubeconfig;
     let cache = stage.node.dir.join("kubectl-cache");
     Terminal::start(&format!("kubectl --kubeconfig {config:?} --cache-dir {cache:?} {words}"))

@@ -182,3 +182,35 @@ fn kubelets_settings_that_hide_a_deletion_are_warned_of() {
         Ok(())
     })
 }
+
+#[test]
+fn a_runtime_that_cannot_run_a_container_here_fails_although_it_gives_its_version() {
+    const GVISOR: &str = "\n[runtime-handler.gvisor]\npath = 'runsc'\nargs = ['--network=host']";
+    on_node(async |node| {
+        let doctor = doctor(node)?;
+        let wrapper = node.wrap_oci_runtime("runc")?;
+        let wrapper = wrapper.display();
+        let _run = node.oci.fail("run:before", "cannot attach the device filter");
+        let words = ["cannot run a container on this host", "cannot attach the device filter"];
+        fails_only(format!("{doctor} --oci-runtime {wrapper}"), "oci-runtime", &words).await?;
+        fails_only(format!("{doctor} --runtime-handler vendor={wrapper}"), "handlers", &words).await?;
+        fails_only(format!("{doctor} --runtime-handler vendor=/absent"), "handlers", &["vendor", "not installed"])
+            .await?;
+        std::fs::write("/run/gvisor.toml", std::fs::read_to_string("/etc/belay/config.toml")? + GVISOR)?;
+        says(format!("{doctor} --config /run/gvisor.toml"), 0, &["crun, gvisor, runc"]).await.map(drop)
+    })
+}
+
+/// Whether Debian's crun works on v2 depends on the host's privileges.
+#[test]
+fn doctor_and_a_real_start_agree_about_crun_on_v2() {
+    on_layout(Layout::V2, async |node| {
+        let mut belay = node.launcher().oci_runtime("crun").start().await?;
+        let (image, config) = (belay.pull_busybox(node).await?, pod("web").host_network());
+        let started = belay.launch(&belay.run(&config).await?, &config, &container("app", &image)).await;
+        let found = check("belay doctor --pods 10", if started.is_ok() { 0 } else { 3 }, "oci-runtime").await?;
+        assert_eq!(found["status"], if started.is_ok() { "ok" } else { "failed" }, "{found}");
+        println!("{found}");
+        belay.sweep_clean().await
+    })
+}

@@ -170,3 +170,33 @@ fn a_hosts_file_reads_the_same_however_it_is_saved_or_says_why_not() {
         belay.pull("shop.test/app").await.failed(&["hosts.toml", "line 2", "typographic quotes"]).map(drop)
     })
 }
+
+#[test]
+fn handlers_of_the_file_and_of_flags_add_up_and_read_back_the_same() {
+    on_node(async |_| {
+        let text =
+            "[runtime-handler.a]\npath = '/a'\nargs = ['--x=1,2', 'b \"c\"']\n[runtime-handler.b]\npath = 'runsc'\n";
+        for file in saved(text) {
+            write_config(file)?;
+            let handlers =
+                &json_of("belay config --runtime-handler b=/b --runtime-handler c=/c", 0).await?["runtime-handler"];
+            let plain = |path| json!({"path": path, "args": []});
+            assert_eq!(
+                *handlers,
+                json!({"a": {"path": "/a", "args": ["--x=1,2", "b \"c\""]}, "b": plain("/b"), "c": plain("/c")})
+            );
+        }
+        let printed = says("belay config | tee /run/printed.toml", 0, &[]).await?;
+        assert_eq!(says("belay config --config /run/printed.toml", 0, &[]).await?, printed);
+        for (text, cause) in [
+            ("[runtime-handler.a]\npath = 'bin/a'", "must be absolute"),
+            ("[runtime-handler.a]\npath = '/a'\nsocket = '/s'", "unknown field `socket`"),
+            ("[runtime-handler.gVisor]\npath = '/a'", "lower-case"),
+            ("runtime-handler = ['a=/a']", "[runtime-handler.NAME]"),
+        ] {
+            write_config(text)?;
+            says("belay config", 1, &["line 1", cause]).await?;
+        }
+        Ok(())
+    })
+}

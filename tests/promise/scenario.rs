@@ -51,9 +51,17 @@ pub struct Start {
 }
 
 impl Stage {
-    pub async fn set(node: &Node, scenario: Scenario) -> Result<(Self, Daemon)> {
+    /// Every pod names `handler`.
+    pub async fn set(node: &Node, scenario: Scenario, handler: &str) -> Result<(Self, Daemon)> {
         node.cni.install(&Network::bridge("lab", "10.88.0.0/29").gated())?;
-        let mut belay = node.launcher().failpoints().start().await?;
+        let mut belay = node.launcher().gvisor().failpoints().start().await?;
+        belay.cri = belay.with_handler(handler);
+        let device = json!({"name": "0", "containerEdits": {"env": ["DEVICE=0"]}});
+        std::fs::create_dir_all("/etc/cdi")?;
+        std::fs::write(
+            "/etc/cdi/lab.json",
+            json!({"cdiVersion": "0.6.0", "kind": "lab.test/gpu", "devices": [device]}).to_string(),
+        )?;
         let registry = Registry::start(node).await?;
         let base = Image::busybox()?;
         let busybox = registry.push("busybox", &base.build());
@@ -101,7 +109,14 @@ impl Stage {
     pub async fn act(&self, node: &Node, cri: &Cri, start: &Start) -> Result<()> {
         match self.scenario {
             Scenario::Create => drop(cri.run(&self.pod).await?),
-            Scenario::Launch => drop(cri.launch(&start.sandbox, &self.pod, &container("app", &self.busybox)).await?),
+            Scenario::Launch => {
+                // These bring the most steps. The volume is relabelled where the host has SELinux.
+                let config = container("app", &self.busybox).mount(node.dir.join("volume"), "/volume").with(|config| {
+                    config.mounts[0].selinux_relabel = true;
+                    config.cdi_devices.push(api::CdiDevice { name: "lab.test/gpu=0".into() });
+                });
+                cri.launch(&start.sandbox, &self.pod, &config).await?;
+            }
             Scenario::Pull | Scenario::Repull => drop(cri.pull(&self.app).await?),
             Scenario::Exec => drop(cri.exec_sync(&start.container, &["true"], 0).await?),
             Scenario::Resize => {

@@ -27,13 +27,14 @@ struct Point {
 }
 
 macro_rules! sweeps {
-    ($($module:ident: $scenario:ident, $($test:ident = $ending:ident),+;)+) => {$(
+    ($($module:ident: $scenario:ident $(in $handler:literal)?, $($test:ident = $ending:ident),+;)+) => {$(
         mod $module {
             use super::*;
+            const HANDLER: &str = concat!("" $(, $handler)?);
             $(
                 #[test]
                 fn $test() {
-                    on_node(async |node| sweep(node, Scenario::$scenario, Ending::$ending).await)
+                    on_node(async |node| sweep(node, Scenario::$scenario, HANDLER, Ending::$ending).await)
                 }
             )+
         }
@@ -52,10 +53,13 @@ sweeps! {
     teardown: Teardown, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     recovery: Recovery, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
     reboot: Reboot, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
+    gvisor_create: Create in "gvisor", stop = Stop, error = Error, sigkill = Sigkill;
+    gvisor_launch: Launch in "gvisor", stop = Stop, sigkill = Sigkill;
+    gvisor_teardown: Teardown in "gvisor", error = Error, sigkill = Sigkill;
 }
 
-async fn sweep(node: &Node, scenario: Scenario, ending: Ending) -> Result<()> {
-    let (stage, mut belay) = Stage::set(node, scenario).await?;
+async fn sweep(node: &Node, scenario: Scenario, handler: &str, ending: Ending) -> Result<()> {
+    let (stage, mut belay) = Stage::set(node, scenario, handler).await?;
     let points = discover(node, &stage, &mut belay).await?;
     ensure!(!points.is_empty(), "{scenario:?} reached no failpoint: is this a release build?");
     for point in &points {

@@ -1,4 +1,4 @@
-//! What only a disposable machine with systemd and AppArmor can show. `hack/vm-test` runs these.
+//! What only a disposable machine with systemd, and AppArmor or SELinux, can show. `hack/vm-test` runs these.
 
 /// Makes a test of each `async fn NAME(node: &Node) -> Result<()>`, which `$run` runs.
 macro_rules! in_the_vm {
@@ -19,6 +19,7 @@ mod cgroup_options;
 mod disks;
 mod driver;
 mod limits;
+mod selinux;
 mod service;
 
 use belay_lab::api::{ContainerConfig, PodSandboxConfig};

@@ -74,6 +74,7 @@ pub struct Cri {
     pub socket: PathBuf,
     channel: Channel,
     deadline: Option<Duration>,
+    handler: String,
 }
 
 /// `call!(self, runtime.version, request, |reply| reply.version)`
@@ -92,12 +93,17 @@ impl Cri {
             async move { UnixStream::connect(path).await.map(TokioIo::new) }
         });
         let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect);
-        Self { socket: socket.to_owned(), channel, deadline: None }
+        Self { socket: socket.to_owned(), channel, deadline: None, handler: String::new() }
     }
 
     /// A client whose calls carry a gRPC deadline. Without one, a call that hangs is a panic.
     pub fn with_deadline(&self, deadline: Duration) -> Self {
         Self { deadline: Some(deadline), ..self.clone() }
+    }
+
+    /// A client whose pods name this runtime handler.
+    pub fn with_handler(&self, handler: &str) -> Self {
+        Self { handler: handler.into(), ..self.clone() }
     }
 
     /// The generated client, for calls that have no method here.
@@ -136,7 +142,7 @@ impl Cri {
     }
 
     pub fn run(&self, pod: &PodSandboxConfig) -> Call<String> {
-        let request = RunPodSandboxRequest { config: Some(pod.clone()), ..Default::default() };
+        let request = RunPodSandboxRequest { config: Some(pod.clone()), runtime_handler: self.handler.clone() };
         call!(self, runtime.run_pod_sandbox, request, |reply| reply.pod_sandbox_id)
     }
 

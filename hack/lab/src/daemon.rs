@@ -20,6 +20,9 @@ use crate::process::on_disposable_machine;
 use crate::process::{self, Process, sh};
 use crate::wait::{bounded, eventually};
 
+/// Runs the `runsc` on PATH, around a fault of Debian's build.
+pub const RUNSC: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/wrappers/runsc.sh");
+
 /// `$BELAY_BIN`, or else the `belay` that was built along with this program.
 pub fn belay_binary() -> PathBuf {
     std::env::var_os("BELAY_BIN").map(PathBuf::from).unwrap_or_else(|| {
@@ -116,6 +119,11 @@ impl<'a> Launcher<'a> {
 
     pub fn oci_runtime(self, runtime: impl AsRef<OsStr>) -> Self {
         self.flag("--oci-runtime", runtime)
+    }
+
+    /// Adds the handler `gvisor`.
+    pub fn gvisor(self) -> Self {
+        self.arg(format!("--runtime-handler=gvisor={RUNSC}"))
     }
 
     /// Puts the OCI runtime behind the gates in `node.oci`.

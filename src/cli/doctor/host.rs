@@ -1,4 +1,4 @@
-//! The kernel, and the programs that belay runs. Where the daemon has code that decides, that code is asked.
+//! The kernel, and the monitor. Where the daemon has code that decides, that code is asked.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,6 @@ use crate::format_err;
 use crate::host::cgroup::{Cgroups, Driver};
 use crate::host::program::find_program;
 use crate::host::{USER_NAMESPACES_SINCE, fs, mount};
-use crate::node::OciRuntime;
 
 /// The first with `cgroup.kill`.
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
@@ -81,19 +80,9 @@ fn try_overlay(scratch: &Path) -> Result<()> {
     mount::make_private(Path::new("/"))?;
     ["lower", "upper", "work"].iter().try_for_each(|dir| fs::make_dir(&scratch.join(dir), 0o700))?;
     let merged = scratch.join("merged");
-    mount::overlay(&[scratch.join("lower")], Some(scratch), &merged)?;
+    mount::overlay(&[scratch.join("lower")], Some(scratch), None, &merged)?;
     let written = fs::write_for(&merged.join("file"), "text", 0o600, None);
     mount::unmount(&merged).and(written)
-}
-
-pub fn oci_runtime(config: &Config) -> Finding {
-    let Ok(cgroups) = Cgroups::detect(config.cgroup_driver) else {
-        return warning("not checked, since the choice depends on the cgroups", "mend those first");
-    };
-    match OciRuntime::choose(config.oci_runtime.as_deref(), &cgroups, PathBuf::new()) {
-        Ok(runtime) => ok(format!("{}: {}", runtime.call.path.display(), runtime.version)),
-        Err(error) => failed(error, "install crun or runc (Debian: apt install crun runc), or correct oci-runtime"),
-    }
 }
 
 /// A running daemon uses the monitor that was beside it when it started.

@@ -6,6 +6,7 @@ mod host;
 pub mod kubelet;
 mod limits;
 mod network;
+mod runtimes;
 
 use serde::Serialize;
 
@@ -38,7 +39,10 @@ pub async fn doctor(flags: &Flags, pods: u32, output: &Output) -> Result<bool> {
         ("kernel", host::kernel(crate::host::kernel_version())),
         ("cgroups", host::cgroups(config)),
         ("overlayfs", host::overlayfs(&config.root)),
-        ("oci-runtime", host::oci_runtime(config)),
+        ("oci-runtime", runtimes::oci_runtime(config).await),
+        ("handlers", runtimes::handlers(config).await),
+        ("cdi", runtimes::cdi(config)),
+        ("selinux", runtimes::selinux(config)),
         ("monitor", host::monitor(monitor)),
         ("cni-config", network::config(config)),
         ("cni-plugins", network::plugins(config, plugin_error).await),

@@ -175,7 +175,7 @@ impl Container {
     }
 
     async fn launch_exec(self: &Arc<Self>, exec: &Exec, mark: u64, dir: PathBuf) -> Result<(Monitor, Ends)> {
-        let _launching = self.exec_launches.token();
+        let _launching = self.launches.token();
         ensure!(!self.token.is_cancelled(), Precondition, "container {} is not running", self.id.short());
         let command = exec.command.clone();
         let tty = exec.tty;

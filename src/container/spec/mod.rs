@@ -4,6 +4,7 @@
 
 pub mod apparmor;
 mod capabilities;
+mod cdi;
 mod declared_volumes;
 mod devices;
 mod mounts;
@@ -25,11 +26,12 @@ use self::namespaces::{id_mappings, pod_user_namespace};
 use super::plan::Plan;
 use super::rootfs::{ROOTFS, Rootfs};
 use super::volumes::VOLUMES;
-use crate::base::api::{IdMapping, LinuxContainerUser, NamespaceMode, SeLinuxOption, UserNamespace};
-use crate::base::error::Result;
+use crate::base::api::{IdMapping, LinuxContainerUser, NamespaceMode, UserNamespace};
+use crate::base::error::{Context, Result};
+use crate::cdi::Edits;
+use crate::ensure;
 use crate::host::cgroup::Driver;
 use crate::node::Node;
-use crate::{bail, ensure};
 
 /// Debian 12's crun refuses anything later, and nothing later is needed.
 const OCI_VERSION: &str = "1.0.2";
@@ -42,11 +44,19 @@ pub struct Built {
 }
 
 /// Also prepares, in `bundle`, the mounts that the spec refers to. Blocks.
-pub fn build(node: &Node, plan: &Plan, mount_sources: &[PathBuf], bundle: &Path, cgroup: PathBuf) -> Result<Built> {
+pub fn build(
+    node: &Node,
+    plan: &Plan,
+    mount_sources: &[PathBuf],
+    cdi: &Edits,
+    bundle: &Path,
+    cgroup: Option<PathBuf>,
+) -> Result<Built> {
     let security = plan.security();
     let rootfs = Rootfs(bundle.join(ROOTFS));
     refuse_what_cannot_be_given(plan)?;
-    let user = user::resolve(security, &plan.image.config.user, &rootfs)?;
+    let mut user = user::resolve(security, &plan.image.config.user, &rootfs)?;
+    cdi::add_groups(cdi, &mut user);
     let capabilities = capabilities::choose(security)?;
     let requested = plan.config.resources().cloned().unwrap_or_default();
     let (devices, device_rules) = devices::choose(&plan.config.devices, security.privileged)?;
@@ -59,7 +69,7 @@ pub fn build(node: &Node, plan: &Plan, mount_sources: &[PathBuf], bundle: &Path,
 
     let mut linux = Linux::default();
     linux
-        .set_cgroups_path(Some(cgroup))
+        .set_cgroups_path(cgroup)
         .set_resources(Some(limits))
         .set_namespaces(Some(namespaces::choose(node, plan, bundle)))
         .set_uid_mappings(mapped(|namespace| &namespace.uids)?)
@@ -68,6 +78,7 @@ pub fn build(node: &Node, plan: &Plan, mount_sources: &[PathBuf], bundle: &Path,
         .set_seccomp(seccomp::choose(security, &capabilities.bounding().clone().unwrap_or_default())?)
         .set_masked_paths(protect(&security.masked_paths))
         .set_readonly_paths(protect(&security.readonly_paths))
+        .set_mount_label(plan.labels.as_ref().map(|labels| labels.file.to_string()))
         .set_rootfs_propagation(mounts::root_propagation(&plan.config.mounts).map(String::from));
     let mut process = ProcessBuilder::default()
         .terminal(plan.config.tty)
@@ -80,7 +91,10 @@ pub fn build(node: &Node, plan: &Plan, mount_sources: &[PathBuf], bundle: &Path,
         .oom_score_adj(resources::oom_score_adj(requested.oom_score_adj)?)
         .build()?;
     process.set_rlimits(None).set_apparmor_profile(apparmor::choose(security)?);
-    let mut mounts = mounts::prepare(plan, mount_sources, &node.cgroups, &rootfs, bundle)?;
+    // Without a label, the policy makes a container super-privileged.
+    let confined = plan.labels.as_ref().filter(|_| !security.privileged);
+    process.set_selinux_label(confined.map(|labels| labels.process.to_string()));
+    let mut mounts = mounts::prepare(plan, mount_sources, cdi::mounts(cdi)?, &node.cgroups, &rootfs, bundle)?;
     let volumes = declared_volumes::add(&plan.image.config.volumes, &rootfs, &bundle.join(VOLUMES), &mut mounts)?;
     let mut spec = SpecBuilder::default()
         .version(OCI_VERSION)
@@ -92,6 +106,7 @@ pub fn build(node: &Node, plan: &Plan, mount_sources: &[PathBuf], bundle: &Path,
         .build()?;
     // The sandbox has set it.
     spec.set_hostname(None);
+    cdi::apply(cdi, &mut spec).context("CDI")?;
     Ok(Built { spec, user, volumes })
 }
 
@@ -101,6 +116,7 @@ fn annotations(node: &Node, plan: &Plan) -> HashMap<String, String> {
     let image = plan.config.image.as_ref().map(|image| image.user_specified_image.clone());
     let names = [
         ("container-name", plan.config.metadata.as_ref().map(|metadata| metadata.name.clone()).unwrap_or_default()),
+        ("container-type", "container".into()),
         ("image-name", image.unwrap_or_default()),
         ("sandbox-id", plan.pod.id.to_string()),
         ("sandbox-name", pod.name),
@@ -117,10 +133,6 @@ fn annotations(node: &Node, plan: &Plan) -> HashMap<String, String> {
 
 fn refuse_what_cannot_be_given(plan: &Plan) -> Result<()> {
     let security = plan.security();
-    let pod = plan.pod.config.security();
-    if let Some(device) = plan.config.cdi_devices.first() {
-        bail!(Unsupported, "CDI_devices: belay does not support CDI yet, and {:?} was asked for", device.name);
-    }
     ensure!(
         plan.pod.is_privileged || !security.privileged,
         Invalid,
@@ -129,15 +141,5 @@ fn refuse_what_cannot_be_given(plan: &Plan) -> Result<()> {
     let asked = plan.namespace_options().and_then(|options| options.userns_options.as_ref());
     let asked = asked.filter(|namespace| namespace.mode() != NamespaceMode::Node);
     ensure!(asked.is_none() || asked == pod_user_namespace(plan), Invalid, "userns_options differ from the sandbox's");
-    let has_label =
-        |options: Option<&SeLinuxOption>| options.is_some_and(|options| *options != SeLinuxOption::default());
-    if has_label(security.selinux_options.as_ref()) || has_label(pod.and_then(|pod| pod.selinux_options.as_ref())) {
-        let is_enforcing = std::fs::read("/sys/fs/selinux/enforce").is_ok_and(|mode| mode.starts_with(b"1"));
-        ensure!(
-            !is_enforcing,
-            Unsupported,
-            "selinux_options: this host enforces SELinux, and belay cannot apply labels yet"
-        );
-    }
     Ok(())
 }

@@ -24,10 +24,11 @@ const LONGEST_PATH: usize = 4095;
 const TRUSTED_PATHS: [&str; 5] = ["/", "/dev", "/dev/console", "/dev/null", "/dev/ptmx"];
 const TRUSTED_TREES: [&str; 2] = ["/dev/pts", "/proc"];
 
-/// `sources` has the node's path for each of the config's mounts.
+/// `sources` has the node's path for each of the config's mounts. Those of `devices` replace any at the same place.
 pub fn prepare(
     plan: &Plan,
     sources: &[PathBuf],
+    devices: Vec<Mount>,
     cgroups: &Cgroups,
     rootfs: &Rootfs,
     bundle: &Path,
@@ -41,6 +42,10 @@ pub fn prepare(
             None => host_volume(plan, mount, source, &staged)
                 .with_context(|| format!("mount {:?}", mount.container_path))?,
         });
+    }
+    for mount in devices {
+        binds.retain(|earlier| earlier.destination() != mount.destination());
+        binds.push(mount);
     }
     let is_wanted = |ours: &Mount| !binds.iter().any(|asked| replaces(asked, ours.destination()));
     let mut mounts: Vec<_> = kernel_filesystems(plan, cgroups)?.into_iter().filter(is_wanted).collect();
@@ -94,7 +99,7 @@ fn propagation_option(propagation: MountPropagation) -> &'static str {
     }
 }
 
-fn entry(destination: impl AsRef<Path>, kind: &str, source: impl AsRef<Path>, options: &str) -> Result<Mount> {
+pub fn entry(destination: impl AsRef<Path>, kind: &str, source: impl AsRef<Path>, options: &str) -> Result<Mount> {
     let options: Vec<_> = options.split(',').map(String::from).collect();
     let destination: PathBuf = Path::new("/").join(destination).components().collect();
     Ok(MountBuilder::default().destination(destination).typ(kind).source(source.as_ref()).options(options).build()?)

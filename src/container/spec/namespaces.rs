@@ -32,12 +32,16 @@ pub fn has_cgroup_namespace(plan: &Plan, cgroups: &Cgroups) -> bool {
     cgroups.is_unified() && !plan.security().privileged
 }
 
+fn entry(kind: LinuxNamespaceType, path: Option<PathBuf>) -> LinuxNamespace {
+    let mut namespace = LinuxNamespace::default();
+    namespace.set_typ(kind).set_path(path);
+    namespace
+}
+
 pub fn choose(node: &Node, plan: &Plan, bundle: &Path) -> Vec<LinuxNamespace> {
-    let entry = |kind, path: Option<PathBuf>| {
-        let mut namespace = LinuxNamespace::default();
-        namespace.set_typ(kind).set_path(path);
-        namespace
-    };
+    if plan.pod.runtime.is_gvisor {
+        return Vec::from_iter(in_gvisor(plan, bundle));
+    }
     let pinned =
         |namespace: Namespace| plan.pod.namespaces.contains(&namespace).then(|| namespace.pin_in(&plan.pod.dir));
     let shared = [
@@ -62,4 +66,14 @@ pub fn choose(node: &Node, plan: &Plan, bundle: &Path) -> Vec<LinuxNamespace> {
     };
     namespaces.extend(pid.map(|path| entry(LinuxNamespaceType::Pid, path)));
     namespaces
+}
+
+/// gVisor's containers share all but their PID namespaces. It opens no path, and takes equal ones for one namespace.
+fn in_gvisor(plan: &Plan, bundle: &Path) -> Option<LinuxNamespace> {
+    let name = match (&plan.pid_target, plan.namespace_options()?.pid()) {
+        (Some((target, _)), _) => bundle.with_file_name(&**target),
+        (None, NamespaceMode::Container) => bundle.into(),
+        (None, _) => return None,
+    };
+    Some(entry(LinuxNamespaceType::Pid, Some(name)))
 }

@@ -107,6 +107,7 @@ pub fn explain(sandbox: &Sandbox) -> Explanation {
         Step::Commit | Step::Processes | Step::ContainerRecords | Step::Placeholder => false,
         Step::Containers => !snapshot.containers.is_empty(),
         Step::Init => sandbox.has_init(),
+        Step::Sentry => sandbox.is_gvisor(),
         Step::Network => sandbox.has_network(),
         Step::Record | Step::Cgroup | Step::Namespaces | Step::Files => true,
     };

@@ -42,6 +42,17 @@ impl Leaf {
         Some((Id::parse(id)?, Self { driver, path: path.into() }))
     }
 
+    /// For the container that `belay doctor` tries.
+    pub fn without_pod(driver: Driver, container: &Id) -> Self {
+        let parent = if driver == Driver::Systemd { "system.slice" } else { "" };
+        Self { driver, path: Path::new(parent).join(leaf_name(container)) }
+    }
+
+    /// The cgroup beside this one in which a gVisor pod runs. It is a plain folder under systemd too.
+    pub fn of_sentry(&self, sandbox: &Id) -> Self {
+        Self { driver: Driver::Cgroupfs, path: self.path.with_file_name(leaf_name(sandbox)) }
+    }
+
     /// The OCI spec's `cgroupsPath`.
     pub fn oci_path(&self, container: &Id) -> PathBuf {
         match self.driver {

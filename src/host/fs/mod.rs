@@ -92,7 +92,7 @@ pub fn remove_tree(path: &Path) -> Result<()> {
         if mount_id(root.as_fd())? != mount_id(holder.as_fd())? {
             return Err(Errno::BUSY.into());
         }
-        walk(root, |dir, name, is_dir| {
+        walk(root, AtMount::Fail, |dir, name, is_dir| {
             let flags = if is_dir { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             if_exists(rustix::fs::unlinkat(dir, name, flags)).map(drop)
         })?;
@@ -103,7 +103,7 @@ pub fn remove_tree(path: &Path) -> Result<()> {
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-fn open_dir(path: &Path) -> Result<OwnedFd, Errno> {
+pub(super) fn open_dir(path: &Path) -> Result<OwnedFd, Errno> {
     rustix::fs::open(path, DIRECTORY, Mode::empty())
 }
 
@@ -116,17 +116,29 @@ fn mount_id(fd: BorrowedFd) -> io::Result<u64> {
     Ok(rustix::fs::statx(fd, c"", AtFlags::EMPTY_PATH, rustix::fs::StatxFlags::MNT_ID)?.stx_mnt_id)
 }
 
+/// What a walk does at a folder that is a mount point.
+#[derive(PartialEq)]
+pub(super) enum AtMount {
+    Fail,
+    Skip,
+}
+
 /// Visits everything below `dir`, contents before their folder. A container chooses how deep its tree is, so this
 /// holds one descriptor and no stack frame per level, and checks that `..` leads back to where it came from.
 pub(super) fn walk(
     mut dir: OwnedFd,
+    at_mount: AtMount,
     mut visit: impl FnMut(BorrowedFd, &CStr, bool) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut above = Vec::new();
     let mut pending = visit_files(&dir, &mut visit)?;
     loop {
         if let Some(name) = pending.pop() {
-            let Some(child) = if_exists(enter(&dir, &name))? else { continue };
+            let child = match enter(&dir, &name) {
+                Err(Errno::NOENT) => continue,
+                Err(Errno::XDEV) if at_mount == AtMount::Skip => continue,
+                entered => entered?,
+            };
             let siblings = std::mem::replace(&mut pending, visit_files(&child, &mut visit)?);
             above.push((rustix::fs::fstat(&dir)?.st_ino, name, siblings));
             dir = child;

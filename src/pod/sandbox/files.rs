@@ -6,6 +6,7 @@ use super::handle::Sandbox;
 use crate::base::api::DnsConfig;
 use crate::base::error::{Context, Result};
 use crate::host::namespace::Namespace;
+use crate::host::selinux::Labels;
 use crate::host::{self, fs, mount};
 
 const SHM: &str = "shm";
@@ -31,7 +32,8 @@ impl Sandbox {
             [("hostname", (hostname + "\n").into()), ("hosts", hosts_own("/etc/hosts")?), (RESOLV_CONF, resolv_conf)];
         // Containers may write to these. On a filesystem of their own they cannot fill the one that all pods need.
         let size = ROOM_TO_GROW + files.iter().map(|(_, contents)| contents.len()).sum::<usize>();
-        mount::tmpfs(&dir.join(ETC), &format!("mode=711,size={size}"))?;
+        let label = Labels::mount_option(self.record.labels.as_deref());
+        mount::tmpfs(&dir.join(ETC), &format!("mode=711,size={size}{label}"))?;
         for (name, contents) in files {
             let file = Path::new(ETC).join(name);
             fs::write_for(&dir.join(&file), contents, 0o644, root)?;
@@ -40,7 +42,7 @@ impl Sandbox {
         }
         if self.isolation.has_own(Namespace::Ipc) {
             let (user, group) = root.unwrap_or_default();
-            mount::tmpfs(&dir.join(SHM), &format!("mode=1777,size=64m,uid={user},gid={group}"))?;
+            mount::tmpfs(&dir.join(SHM), &format!("mode=1777,size=64m,uid={user},gid={group}{label}"))?;
         }
         Ok(())
     }

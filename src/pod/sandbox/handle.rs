@@ -203,6 +203,8 @@ impl Sandbox {
             namespaces: self.isolation.pinned(),
             root: self.isolation.root(),
             cgroup: self.parent().ok_or_else(|| format_err!(Other, "the sandbox has no parent cgroup"))?,
+            runtime: self.runtime(),
+            labels: self.record.labels.as_deref().cloned(),
             is_privileged: self.record.config.is_privileged(),
         })
     }
@@ -244,7 +246,7 @@ impl Sandbox {
         self.node.layout.pod_dirs().join(&self.id)
     }
 
-    /// Holds the init, and the process that makes a user namespace.
+    /// Holds the init, the process that makes a user namespace, and the calls that start gVisor.
     pub(super) fn tracker(&self) -> Tracker {
         self.node.cgroups.tracker(&self.id)
     }

@@ -9,6 +9,7 @@ mod cgroup;
 mod cni;
 mod containers;
 mod files;
+mod gvisor;
 mod handle;
 mod isolation;
 mod namespaces;

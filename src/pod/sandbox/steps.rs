@@ -23,6 +23,8 @@ pub enum Step {
     Network,
     /// An empty cgroup, under which cadvisor reports the pod's network.
     Placeholder,
+    /// gVisor's kernel, in the placeholder's cgroup. It takes over the addresses of the network.
+    Sentry,
     /// Its release checks that no container can still run. It is apart from `Containers`, whose release can also fail
     /// for a reason that need not keep the network, such as a cgroup that cannot be removed.
     Processes,
@@ -51,6 +53,8 @@ impl State {
             (Step::Network, Release) if self.sandbox.has_network() => self.cni_del().boxed(),
             (Step::Placeholder, Acquire) => self.sandbox.blocking(|sandbox| sandbox.make_placeholder()).boxed(),
             (Step::Placeholder, Release) => self.sandbox.blocking(|sandbox| sandbox.remove_placeholder()).boxed(),
+            (Step::Sentry, Acquire) if self.sandbox.is_gvisor() => self.start_sentry().boxed(),
+            (Step::Sentry, Release) if self.sandbox.is_gvisor() => self.kill_sentry().boxed(),
             // There is no work if the check passes.
             (Step::Processes, Release) => future::err(self.ensure_no_process_is_left().err()?).boxed(),
             (Step::Containers, Release) => self.ask_containers(step).boxed(),
@@ -82,6 +86,7 @@ impl lifecycle::Step for Step {
         Self::Init,
         Self::Network,
         Self::Placeholder,
+        Self::Sentry,
         Self::Processes,
         Self::Containers,
         Self::Commit,
@@ -95,11 +100,12 @@ impl lifecycle::Step for Step {
     fn is_needed_by(self, later: Self) -> bool {
         match self {
             Self::Record | Self::ContainerRecords => true,
-            Self::Cgroup => matches!(later, Self::Placeholder | Self::Processes | Self::Containers),
-            Self::Namespaces => matches!(later, Self::Network | Self::Processes),
-            Self::Files | Self::Network => later == Self::Processes,
-            // Killing the init is one more way to kill the containers that share its PID namespace.
-            Self::Init | Self::Placeholder | Self::Processes | Self::Containers | Self::Commit => false,
+            Self::Cgroup => matches!(later, Self::Placeholder | Self::Sentry | Self::Processes | Self::Containers),
+            Self::Namespaces => matches!(later, Self::Network | Self::Sentry | Self::Processes),
+            Self::Files | Self::Network => matches!(later, Self::Sentry | Self::Processes),
+            Self::Placeholder => later == Self::Sentry,
+            // Killing the init or the sentry is one more way to kill the containers.
+            Self::Init | Self::Sentry | Self::Processes | Self::Containers | Self::Commit => false,
         }
     }
 
@@ -113,6 +119,7 @@ impl lifecycle::Step for Step {
             Self::Init => "init",
             Self::Network => "network",
             Self::Placeholder => "placeholder",
+            Self::Sentry => "sentry",
             Self::Processes => "processes",
             Self::Containers => "containers",
             Self::Commit => "commit",

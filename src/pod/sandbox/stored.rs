@@ -9,8 +9,10 @@ use crate::base::api::PodSandboxConfig;
 use crate::host::cgroup::Parent;
 use crate::host::process::Identity;
 use crate::host::record::Contents;
+use crate::host::selinux::Labels;
 use crate::lifecycle::Goal;
 use crate::network::attachment::Attachment;
+use crate::node::Handler;
 use crate::pod::mailbox::Resources;
 
 pub type Stored = Contents<Progress, Intent<Record, Option<Parent>>, Note>;
@@ -22,6 +24,12 @@ pub struct Record {
     pub config: Arc<PodSandboxConfig>,
     /// Absent on the host's network.
     pub attachment: Option<Attachment>,
+    /// Absent for the default runtime.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub handler: Option<Box<Handler>>,
+    /// Its MCS pair is in use for as long as this record exists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Box<Labels>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +46,7 @@ pub struct Progress {
     #[serde(rename = "owed")]
     pub started_plugins: usize,
     pub holds_parent: bool,
+    /// The process with which the pod ends: the init of its PID namespace, or gVisor.
     pub init: Option<Identity>,
 }
 
@@ -60,6 +69,17 @@ pub enum Note {
     CniDeleted(usize),
     Resources(Box<Resources>),
     FirstCause(Box<FirstCause>),
+}
+
+impl Record {
+    pub fn is_gvisor(&self) -> bool {
+        self.handler.as_ref().is_some_and(|handler| handler.runtime.is_gvisor)
+    }
+
+    /// Empty for the default runtime.
+    pub fn handler_name(&self) -> &str {
+        self.handler.as_ref().map_or("", |handler| &handler.name)
+    }
 }
 
 impl Progress {

@@ -1,0 +1,126 @@
+//! What a container's CDI devices add to its OCI spec.
+
+use std::collections::HashMap;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+use nix::sys::stat::{major, minor};
+use oci_spec::runtime::{
+    Hook as OciHook, Hooks, LinuxDevice, LinuxDeviceCgroupBuilder, LinuxDeviceType, LinuxNetDevice, Mount, Spec, User,
+};
+
+use super::mounts::entry;
+use crate::bail;
+use crate::base::api::LinuxContainerUser;
+use crate::base::error::{Context, Result};
+use crate::cdi::{DeviceNode, Edits, Hook, HookName};
+
+/// These hooks run in the teardown, which no stop can cut short.
+const LONGEST_POSTSTOP_SECONDS: i64 = 10;
+
+pub fn add_groups(edits: &Edits, user: &mut LinuxContainerUser) {
+    // CDI never grants root's group.
+    for group in edits.additional_gids.iter().filter(|&&group| group != 0).map(|&group| i64::from(group)) {
+        if !user.supplemental_groups.contains(&group) {
+            user.supplemental_groups.push(group);
+        }
+    }
+}
+
+pub fn mounts(edits: &Edits) -> Result<Vec<Mount>> {
+    let mut mounts = Vec::new();
+    for mount in &edits.mounts {
+        let mut options = mount.options.clone();
+        if mount.is_bind() && !options.iter().any(|option| option == "bind" || option == "rbind") {
+            options.push("rbind".into());
+        }
+        let kind = mount.r#type.as_deref().filter(|_| !mount.is_bind()).unwrap_or("bind");
+        let mut entry = entry(&mount.container_path, kind, &mount.host_path, "")?;
+        entry.set_options(Some(options));
+        mounts.push(entry);
+    }
+    Ok(mounts)
+}
+
+/// All but the groups and the mounts. A device's variable or node replaces the request's. Blocks.
+pub fn apply(edits: &Edits, spec: &mut Spec) -> Result<()> {
+    let process = spec.process_mut().get_or_insert_default();
+    let environment = process.env_mut().get_or_insert_default();
+    for variable in &edits.env {
+        environment.retain(|earlier| earlier.split('=').next() != variable.split('=').next());
+        environment.push(variable.clone());
+    }
+    let user = process.user().clone();
+    let linux = spec.linux_mut().get_or_insert_default();
+    for node in &edits.device_nodes {
+        let device = describe(node, &user)?;
+        let access = node.permissions.as_deref().filter(|access| !access.is_empty()).unwrap_or("rwm");
+        if device.typ() != LinuxDeviceType::P && access != "none" {
+            let kind = if device.typ() == LinuxDeviceType::B { LinuxDeviceType::B } else { LinuxDeviceType::C };
+            let rule = LinuxDeviceCgroupBuilder::default().allow(true).typ(kind).access(access);
+            let rules = linux.resources_mut().get_or_insert_default().devices_mut().get_or_insert_default();
+            rules.push(rule.major(device.major()).minor(device.minor()).build()?);
+        }
+        let devices = linux.devices_mut().get_or_insert_default();
+        devices.retain(|earlier| earlier.path() != device.path());
+        devices.push(device);
+    }
+    let interfaces = edits.net_devices.iter().map(|interface| {
+        let mut renamed = LinuxNetDevice::default();
+        renamed.set_name(Some(interface.name.clone()));
+        (interface.host_interface_name.clone(), renamed)
+    });
+    linux.set_net_devices(Some(HashMap::from_iter(interfaces)).filter(|interfaces| !interfaces.is_empty()));
+    linux.set_intel_rdt(edits.intel_rdt.clone());
+    spec.set_hooks((!edits.hooks.is_empty()).then(|| hooks(&edits.hooks)));
+    Ok(())
+}
+
+/// A node with no owner in the spec belongs to the container's user, so that it can be opened.
+fn describe(node: &DeviceNode, user: &User) -> Result<LinuxDevice> {
+    let mut device = LinuxDevice::default();
+    device.set_path(node.path.clone().into()).set_file_mode(node.file_mode.map(|mode| mode & 0o777));
+    device.set_uid(node.uid.or(Some(user.uid()))).set_gid(node.gid.or(Some(user.gid())));
+    device.set_typ(node.r#type.unwrap_or_default());
+    device.set_major(node.major.unwrap_or(0)).set_minor(node.minor.unwrap_or(0));
+    if let Some(source) = node.source() {
+        let file = std::fs::metadata(source).context(source)?;
+        device.set_typ(match file.file_type() {
+            kind if kind.is_char_device() => LinuxDeviceType::C,
+            kind if kind.is_block_device() => LinuxDeviceType::B,
+            kind if kind.is_fifo() => LinuxDeviceType::P,
+            _ => bail!(Precondition, "{source:?} is not a device"),
+        });
+        if device.major() == 0 {
+            device.set_major(major(file.rdev()) as i64).set_minor(minor(file.rdev()) as i64);
+        }
+        device.set_file_mode(device.file_mode().or(Some(file.mode() & 0o777)));
+    }
+    Ok(device)
+}
+
+fn hooks(all: &[Hook]) -> Hooks {
+    let named = |name: HookName| {
+        let convert = |hook: &Hook| {
+            let mut timeout = hook.timeout.filter(|&seconds| seconds > 0);
+            if name == HookName::Poststop {
+                timeout = Some(timeout.unwrap_or(i64::MAX).min(LONGEST_POSTSTOP_SECONDS));
+            }
+            let mut converted = OciHook::default();
+            converted.set_path(hook.path.clone().into()).set_args(hook.args.clone()).set_env(hook.env.clone());
+            converted.set_timeout(timeout);
+            converted
+        };
+        Some(Vec::from_iter(all.iter().filter(|hook| hook.hook_name == name).map(convert))).filter(|it| !it.is_empty())
+    };
+    let mut hooks = Hooks::default();
+    // The OCI has deprecated this one, and CDI has not.
+    #[allow(deprecated)]
+    hooks.set_prestart(named(HookName::Prestart));
+    hooks
+        .set_create_runtime(named(HookName::CreateRuntime))
+        .set_create_container(named(HookName::CreateContainer))
+        .set_start_container(named(HookName::StartContainer))
+        .set_poststart(named(HookName::Poststart))
+        .set_poststop(named(HookName::Poststop));
+    hooks
+}

@@ -1,0 +1,138 @@
+//! The step that starts and kills a gVisor pod's kernel, which gVisor calls the sentry.
+//!
+//! runsc starts it with the pod's root container. That runs `belay-monitor pause`, and has the placeholder's cgroup.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::handle::Sandbox;
+use super::state::State;
+use super::stored::Progress;
+use crate::base::error::{Context, Result};
+use crate::base::failpoint;
+use crate::format_err;
+use crate::host::call::Call;
+use crate::host::cgroup::Leaf;
+use crate::host::namespace::Namespace;
+use crate::host::process::Identity;
+use crate::host::program::Program;
+use crate::host::{fs, mount};
+use crate::monitor::protocol::{PID_FILE, Runtime};
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+const NOBODY: u32 = 65534;
+
+impl State {
+    pub(super) async fn start_sentry(&mut self) -> Result<()> {
+        self.sandbox.blocking(|sandbox| sandbox.write_root_bundle()).await?;
+        let bundle = self.sandbox.root_bundle();
+        let pid_file = bundle.join(PID_FILE);
+        self.call_runsc("create", &["--bundle".as_ref(), bundle.as_ref(), "--pid-file".as_ref(), pid_file.as_ref()])
+            .await?;
+        self.call_runsc("start", &[]).await?;
+        let progress = self.progress;
+        let record = self.sandbox.blocking(move |sandbox| {
+            let pid = std::fs::read_to_string(&pid_file).context(pid_file.display())?.trim().parse()?;
+            let sentry = Identity::of(pid)?.ok_or_else(|| format_err!(Other, "gVisor ended at once"))?;
+            let progress = Progress { init: Some(sentry), ..progress };
+            sandbox.write_progress(progress)?;
+            Ok((sentry.open()?, progress))
+        });
+        (self.init, self.progress) = record.await?;
+        Ok(())
+    }
+
+    /// runsc is not asked, since nothing of the pod outlives these processes and files.
+    pub(super) async fn kill_sentry(&mut self) -> Result<()> {
+        self.init = None;
+        let sandbox = &self.sandbox;
+        // runsc moves between the two cgroups, and is never in the tracker again once it has been killed in the other.
+        for _ in 0..2 {
+            sandbox.tracker().kill().await?;
+            sandbox.blocking(|sandbox| sandbox.node.cgroups.remove_leaf(&sandbox.sentry_cgroup())).await?;
+        }
+        let remove = sandbox.blocking(|sandbox| {
+            // Newer versions put their socket here when its path in the state folder would be too long.
+            fs::remove_file(format!("/var/run/runsc-{}.sock", sandbox.id).as_ref())?;
+            mount::remove_dir(&sandbox.runtime().root)?;
+            fs::remove_tree(&sandbox.root_bundle())
+        });
+        remove.await
+    }
+
+    async fn call_runsc(&self, verb: &str, options: &[&OsStr]) -> Result<()> {
+        self.begin_part(format!("runsc {verb}"));
+        let sandbox = &self.sandbox;
+        let runtime = sandbox.runtime();
+        let words = [&[verb.as_ref()], options, &[OsStr::new(&*sandbox.id)]].concat();
+        let args = runtime.global_args().into_iter().chain(words.into_iter().map(OsString::from));
+        let tracker = sandbox.tracker();
+        let call = Call::new(Program::new(&runtime.path, args), &tracker, TIMEOUT);
+        let call = async { Call { cancel: Some(&sandbox.token), ..call }.run().await?.success() };
+        failpoint::around(format!("sandbox.runsc-{verb}"), &sandbox.id, call).await.map(drop)
+    }
+}
+
+impl Sandbox {
+    pub fn is_gvisor(&self) -> bool {
+        self.record.is_gvisor()
+    }
+
+    /// How the pod's containers are run.
+    pub fn runtime(&self) -> Runtime {
+        let mut runtime = self.record.handler.as_ref().map_or(&self.node.runtime.call, |own| &own.runtime).clone();
+        if runtime.is_gvisor {
+            // runsc reads every file in its root on each call.
+            runtime.root = self.dir().join("runsc");
+            runtime.args.extend((!self.has_network()).then(|| "--network=host".into()));
+        }
+        runtime
+    }
+
+    /// Blocks.
+    pub fn sentry_cgroup(&self) -> Leaf {
+        let leaf = self.parent().map_or_else(|| self.node.cgroups.find_leaf(&self.id), |parent| parent.leaf(&self.id));
+        leaf.of_sentry(&self.id)
+    }
+
+    fn root_bundle(&self) -> PathBuf {
+        self.dir().join("root-container")
+    }
+
+    /// Blocks.
+    fn write_root_bundle(&self) -> Result<()> {
+        fs::make_dir_for(&self.root_bundle().join("rootfs"), 0o755, None)?;
+        fs::write_for(&self.root_bundle().join("config.json"), self.root_spec().to_string(), 0o600, None)
+    }
+
+    fn root_spec(&self) -> Value {
+        let pause = "/belay-monitor";
+        let network =
+            self.has_network().then(|| json!({"type": "network", "path": Namespace::Net.pin_in(&self.dir())}));
+        let hostname = match &*self.record.config.hostname {
+            "" => crate::host::hostname().unwrap_or_default(),
+            named => named.into(),
+        };
+        json!({
+            "ociVersion": "1.0.2",
+            "hostname": hostname,
+            "root": {"path": "rootfs", "readonly": true},
+            "mounts": [{"destination": pause, "type": "bind", "source": self.node.monitor, "options": ["bind", "ro"]}],
+            "process": {
+                "args": [pause, crate::monitor::PAUSE],
+                "cwd": "/",
+                "user": {"uid": NOBODY, "gid": NOBODY},
+                "capabilities": {},
+                "noNewPrivileges": true,
+            },
+            "annotations": {"io.kubernetes.cri.container-type": "sandbox", "io.kubernetes.cri.sandbox-id": self.id},
+            "linux": {
+                "cgroupsPath": Path::new("/").join(self.sentry_cgroup().path),
+                "namespaces": Value::from_iter(network),
+            },
+        })
+    }
+}
