@@ -10,24 +10,39 @@ esac
 # It takes AppArmor's place.
 [[ -z ${BELAY_VM_SELINUX-} ]] || boot_flag+=" security=selinux enforcing=1"
 
+architecture=${BELAY_VM_ARCH:-amd64}
+case $architecture in
+    amd64) emulator=(qemu-system-x86_64) console=ttyS0 triple= ;;
+    arm64) emulator=(qemu-system-aarch64 -machine virt) console=ttyAMA0 ;;
+    *) die "BELAY_VM_ARCH takes amd64 or arm64" ;;
+esac
+
 # Sets $image, and builds it if the recipe or its settings have changed.
 need_image() {
-    local cache=${XDG_CACHE_HOME:-$HOME/.cache}/belay recipe
+    local cache=${XDG_CACHE_HOME:-$HOME/.cache}/belay recipe=(image job.service containers.cil) digest
     [[ $(uname -m) == x86_64 ]] || die "the virtual machine needs an x86-64 host"
-    need qemu-system-x86_64=qemu-system-x86 debootstrap mke2fs=e2fsprogs
-    recipe=$(cat "$repo"/hack/vm/{image,job.service,containers.cil} - <<<"${BELAY_VM_SUITE-}" | sha256sum)
-    image=$cache/vm-${recipe:0:12}
+    if [[ $architecture == arm64 ]]; then
+        need qemu-system-aarch64=qemu-system-arm mmdebstrap cpio depmod=kmod mke2fs=e2fsprogs
+        recipe=(image-arm64 init-arm64)
+    else
+        need qemu-system-x86_64=qemu-system-x86 debootstrap mke2fs=e2fsprogs
+    fi
+    digest=$(cd "$repo/hack/vm" && cat "${recipe[@]}" - <<<"${BELAY_VM_SUITE-}" | sha256sum)
+    image=$cache/vm-${digest:0:12}
     [[ ! -d $image ]] || return 0
     echo "Building $image" >&2
     mkdir -p "$cache"
-    as_root flock "$cache/vm.lock" "$repo/hack/vm/image" "$image" >"$cache/vm.log" 2>&1 || die "failed: see $cache/vm.log"
+    as_root flock "$cache/vm.lock" "$repo/hack/vm/${recipe[0]}" "$image" >"$cache/vm.log" 2>&1 ||
+        die "failed: see $cache/vm.log"
 }
 
 # Sets $accelerator, and the $time_factor that goes with it.
 choose_accelerator() {
     accelerator=(-accel tcg -cpu qemu64) time_factor=20
+    if [[ $architecture == arm64 ]]; then
+        accelerator=(-accel tcg -cpu cortex-a72)
     # Some nested hosts offer a /dev/kvm that opens and cannot run a stock kernel. They lack these flags.
-    if grep -qwE 'vmx|svm' /proc/cpuinfo &&
+    elif grep -qwE 'vmx|svm' /proc/cpuinfo &&
         qemu-system-x86_64 -accel kvm -nodefaults -display none -S -monitor stdio <<<quit &>/dev/null; then
         accelerator=(-accel kvm -cpu host) time_factor=2
     fi
@@ -37,7 +52,8 @@ choose_accelerator() {
 
 # Sets $share, which the guest sees as /share, and $results inside it.
 new_share() {
-    share=$target/vm/$1 results=$target/vm/$1/results
+    share=$target/${triple:+$triple/}vm/$1
+    results=$share/results
     rm -rf "$share"
     mkdir -p "$share/root" "$results"
     cp "$repo/hack/vm/guest" "$share/"
@@ -71,10 +87,10 @@ boot() {
     fi
     rm -f "$results/status"
     : >"$results/output"
-    setpriv --pdeathsig KILL qemu-system-x86_64 "${accelerator[@]}" -smp "${BELAY_VM_CPUS:-2}" -m 3G \
+    setpriv --pdeathsig KILL "${emulator[@]}" "${accelerator[@]}" -smp "${BELAY_VM_CPUS:-2}" -m 3G \
         -nodefaults -display none -nic none -no-reboot -device virtio-rng-pci \
         -kernel "$image/kernel" -initrd "$image/initramfs" -serial "file:$results/console" \
-        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests $boot_flag" \
+        -append "root=/dev/vda rw console=$console quiet panic=-1 mitigations=off cryptomgr.notests $boot_flag" \
         -drive "file=${image//,/,,}/disk,format=raw,if=virtio,snapshot=on" \
         -drive "file=${share//,/,,}/shipped,format=raw,if=virtio,readonly=on" \
         -virtfs "local,path=${share//,/,,},mount_tag=share,security_model=none" "$@" &

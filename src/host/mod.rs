@@ -1,5 +1,6 @@
 //! Namespaces, cgroups, mounts, files and processes. The only module that may contain `unsafe`.
 
+pub mod address;
 pub mod allocator;
 pub mod call;
 pub mod cgroup;

@@ -22,6 +22,11 @@ pub fn parse(stdout: &[u8], version: &str) -> Result<Value> {
 
 /// The pod's addresses, IPv4 first, as the first is the one that a single-stack cluster uses.
 pub fn addresses(result: &Value) -> Result<Vec<IpAddr>> {
+    Ok(prefixed_addresses(result)?.into_iter().map(|(address, _)| address).collect())
+}
+
+/// Each with the length of its prefix, if the plugin gave one.
+pub fn prefixed_addresses(result: &Value) -> Result<Vec<(IpAddr, Option<u8>)>> {
     #[derive(Deserialize)]
     struct Ip {
         address: String,
@@ -33,11 +38,12 @@ pub fn addresses(result: &Value) -> Result<Vec<IpAddr>> {
         let interface = ip.interface.and_then(|index| result["interfaces"].get(usize::try_from(index).ok()?));
         // Some plugins name no interface, and mean the pod's.
         if interface.is_none_or(|interface| interface["name"] == INTERFACE) {
-            let address = ip.address.split('/').next().and_then(|address| address.parse().ok());
-            addresses.push(address.ok_or_else(|| format_err!(Other, "{:?} is not an address", ip.address))?);
+            let (address, length) = ip.address.split_once('/').unwrap_or((&ip.address, ""));
+            let address = address.parse().map_err(|_| format_err!(Other, "{:?} is not an address", ip.address))?;
+            addresses.push((address, length.parse().ok()));
         }
     }
-    addresses.sort_by_key(IpAddr::is_ipv6);
+    addresses.sort_by_key(|(address, _): &(IpAddr, _)| address.is_ipv6());
     Ok(addresses)
 }
 

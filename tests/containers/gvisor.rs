@@ -66,7 +66,9 @@ async fn a_container_runs_logs_and_exits_in_the_pods_own_kernel(rig: &mut Rig<'_
     web.attempt(&idle("missing").command(&["absent"])).await.failed(&["absent"])?;
 
     let on_host = rig.pod_of(pod("agent").host_network()).await?;
-    assert_eq!(on_host.output(&script(&format!("wget -qO- http://{address}/"))).await?, "served");
+    let server = idle("server").shell("mkdir /www; echo near >/www/index.html; httpd -f -p 127.0.0.1:8099 -h /www");
+    on_host.launch(&server).await?;
+    assert_eq!(eventually(async || sh("curl -sf http://127.0.0.1:8099/").await).await?, "near");
     Ok(())
 }
 

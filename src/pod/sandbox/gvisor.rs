@@ -3,10 +3,12 @@
 //! runsc starts it with the pod's root container. That runs `belay-monitor pause`, and has the placeholder's cgroup.
 
 use std::ffi::{OsStr, OsString};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use tracing::warn;
 
 use super::handle::Sandbox;
 use super::state::State;
@@ -19,8 +21,10 @@ use crate::host::cgroup::Leaf;
 use crate::host::namespace::Namespace;
 use crate::host::process::Identity;
 use crate::host::program::Program;
-use crate::host::{fs, mount};
+use crate::host::{address, fs, mount};
 use crate::monitor::protocol::{PID_FILE, Runtime};
+use crate::network::attachment::INTERFACE;
+use crate::network::result;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const NOBODY: u32 = 65534;
@@ -55,6 +59,10 @@ impl State {
             sandbox.blocking(|sandbox| sandbox.node.cgroups.remove_leaf(&sandbox.sentry_cgroup())).await?;
         }
         let remove = sandbox.blocking(|sandbox| {
+            // The DEL is still worth calling without them, and a pod's sysctls can rule an address out for good.
+            if let Err(error) = sandbox.restore_addresses() {
+                warn!("the pod's addresses were not put back for the CNI DEL: {error}");
+            }
             // Newer versions put their socket here when its path in the state folder would be too long.
             fs::remove_file(format!("/var/run/runsc-{}.sock", sandbox.id).as_ref())?;
             mount::remove_dir(&sandbox.runtime().root)?;
@@ -96,6 +104,15 @@ impl Sandbox {
     pub fn sentry_cgroup(&self) -> Leaf {
         let leaf = self.parent().map_or_else(|| self.node.cgroups.find_leaf(&self.id), |parent| parent.leaf(&self.id));
         leaf.of_sentry(&self.id)
+    }
+
+    /// gVisor takes the addresses off the interface, which is where a plugin's DEL looks to find its NAT rules. Blocks.
+    fn restore_addresses(&self) -> Result<()> {
+        let Some(added) = self.cni_result().filter(|_| Namespace::Net.is_pinned_in(&self.dir())) else { return Ok(()) };
+        let restore = |(ip, length): (IpAddr, Option<u8>)| {
+            address::add(INTERFACE, ip, length.unwrap_or(if ip.is_ipv4() { 32 } else { 128 })).context(ip)
+        };
+        self.in_network(|| result::prefixed_addresses(&added)?.into_iter().try_for_each(restore))
     }
 
     fn root_bundle(&self) -> PathBuf {

@@ -64,16 +64,16 @@ pub async fn run(options: &Options) -> Result<()> {
     }
     let is_due = |name: &&String| match journal.borrow().outcomes.get(*name) {
         _ if options.tally => false,
-        None => !in_vm || !options.only.is_empty(),
+        None => true,
         Some(Outcome::NeedsVm) => in_vm,
         Some(Outcome::Started { in_vm: was_in_vm, .. }) => in_vm == *was_in_vm,
-        Some(Outcome::Failed(_)) => options.retry && !in_vm,
+        Some(Outcome::Failed(_)) => options.retry,
         Some(Outcome::Passed | Outcome::Skipped(_)) => false,
     };
     let due: Vec<_> = tests.iter().filter(is_due).collect();
     if !due.is_empty() {
         let crashes = journal.borrow().crashed_boots.len();
-        ensure!(in_vm || crashes < 2, "this machine has gone down {crashes} times during these tests: use --vm");
+        ensure!(in_vm || crashes < 2, "this machine has gone down {crashes} times during these tests: leave out --on-host");
         let outcome = run_all(&node, options, &due, &journal).await;
         let logs = belay_lab::process::sh(format!("cp -r {:?}/logs {:?}", node.dir, options.out)).await;
         outcome.with_context(|| node.report()).and(logs)?;
@@ -124,7 +124,7 @@ fn label(outcome: Option<&Outcome>) -> &'static str {
         Some(Outcome::Passed) => "passed",
         Some(Outcome::Failed(_)) => "failed",
         Some(Outcome::Skipped(_)) => "skipped itself",
-        Some(Outcome::NeedsVm) => "not run, needs --vm",
+        Some(Outcome::NeedsVm) => "not run, needs the virtual machine",
         Some(Outcome::Started { .. }) | None => "not run",
     }
 }

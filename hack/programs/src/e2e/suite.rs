@@ -33,9 +33,9 @@ pub async fn list(scratch: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// These were the first tests of a run during which a machine went down.
+/// Machines have gone down while these ran.
 pub fn is_only_for_the_vm(name: &str) -> bool {
-    name.contains("[Slow]")
+    name.contains("[Slow]") || name.contains("should never report success for a pending container")
 }
 
 /// Runs one test, with its output in `log`.
