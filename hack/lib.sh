@@ -89,11 +89,11 @@ need_arm64_toolchain() {
     triple=aarch64-unknown-linux-gnu
     have /usr/lib/aarch64-linux-gnu/libssl.so || as_root dpkg --add-architecture arm64
     need aarch64-linux-gnu-gcc=gcc-aarch64-linux-gnu /usr/aarch64-linux-gnu/lib/libc.a=libc6-dev-arm64-cross \
-        /usr/lib/aarch64-linux-gnu/libssl.so=libssl-dev:arm64
+        /usr/lib/aarch64-linux-gnu/libssl.so=libssl-dev:arm64 aarch64-linux-gnu-pkg-config=pkgconf:arm64
     [[ -d $(rustc --print target-libdir --target "$triple") ]] || rustup target add "$triple" >&2 ||
         die "please install Rust's standard library for $triple"
     export CARGO_BUILD_TARGET=$triple CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
-    export PKG_CONFIG_ALLOW_CROSS=1 PKG_CONFIG_LIBDIR_aarch64_unknown_linux_gnu=/usr/lib/aarch64-linux-gnu/pkgconfig
+    export PKG_CONFIG_aarch64_unknown_linux_gnu=aarch64-linux-gnu-pkg-config
 }
 
 # What hack/in-node, and a pod on a bridge network, need of the host.

@@ -144,13 +144,15 @@ fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
     let handlers = Handlers::examine(&config.runtime_handler, &cgroups, &layout.oci_root());
     let selinux = Selinux::detect(config.selinux);
     handlers.errors().chain(selinux.error()).for_each(|error| warn!("{error}"));
+    let images = image::Store::open(settings)?;
+    selinux.label_images(images.dir())?;
     Ok(Node {
         runtime: OciRuntime::choose(config.oci_runtime.as_deref(), &cgroups, &layout.oci_root())?,
         handlers,
         cdi_spec_dirs: config.cdi_spec_dir.clone(),
         selinux,
         monitor: monitor::client::locate()?,
-        images: image::Store::open(settings)?,
+        images,
         boot_id: host::boot_id()?,
         daemon_id: DaemonId::new(&host::machine_id(), &layout.root),
         cni,

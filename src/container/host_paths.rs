@@ -83,7 +83,9 @@ impl State {
     /// For work that can be left behind.
     pub(super) async fn until_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let container = &self.container;
-        container.token.run_until_cancelled(work).await.unwrap_or_else(|| Err(container.stopped_during_create()))
+        // Work that has seen the stop first ends with an error of its own.
+        let done = container.token.run_until_cancelled(work).await.filter(|_| !container.token.is_cancelled());
+        done.unwrap_or_else(|| Err(container.stopped_during_create()))
     }
 }
 

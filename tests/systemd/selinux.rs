@@ -7,6 +7,7 @@ use belay_lab::prelude::*;
 
 in_the_vm!(belay_lab::harness::on_node:
     one_pod_cannot_read_anothers_files_also_after_a_restart,
+    images_and_pods_from_before_the_labels_go_on_working,
     options_override_the_labels_or_are_refused,
     system_folders_and_what_a_link_leads_to_are_never_relabelled,
     a_stop_ends_the_relabelling_of_a_large_volume,
@@ -67,6 +68,21 @@ async fn one_pod_cannot_read_anothers_files_also_after_a_restart(node: &Node) ->
         host.belay.terminate().await?;
     }
     Ok(())
+}
+
+async fn images_and_pods_from_before_the_labels_go_on_working(node: &Node) -> Result<()> {
+    let mut belay = node.launcher().oci_runtime("crun").flag("--selinux", "off").start().await?;
+    let image = belay.pull_busybox(node).await?;
+    let old = pod("old").host_network();
+    let old = (belay.run(&old).await?, old);
+    belay.terminate().await?;
+    let host = Host { belay: node.launcher().oci_runtime("crun").start().await?, image };
+    let new = host.pod(pod("new")).await?;
+    for (pod, is_confined) in [(&old, false), (&new, true)] {
+        let id = host.launch(pod, container("app", &host.image)).await?;
+        assert_eq!(host.belay.shell_in(&id, OWN_LABEL).await?.contains(":container_t:"), is_confined);
+    }
+    host.belay.sweep().await
 }
 
 async fn options_override_the_labels_or_are_refused(node: &Node) -> Result<()> {

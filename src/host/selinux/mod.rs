@@ -3,6 +3,7 @@
 mod relabel;
 
 use std::fmt;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +25,13 @@ pub enum Selinux {
     /// The policy has no types for containers.
     Unusable(Error),
     /// With the policy's labels for containers.
-    On(Box<Labels>),
+    On(Box<Policy>),
+}
+
+pub struct Policy {
+    of_pods: Labels,
+    /// Every container may read these files, and none may change them.
+    of_images: Label,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,7 +56,7 @@ impl Selinux {
             return Self::Off;
         }
         match policy_labels().context("pods get no SELinux labels") {
-            Ok(labels) => Self::On(Box::new(labels)),
+            Ok(policy) => Self::On(Box::new(policy)),
             Err(error) => Self::Unusable(error),
         }
     }
@@ -58,9 +65,14 @@ impl Selinux {
         if let Self::Unusable(error) = self { Some(error) } else { None }
     }
 
+    /// A container's root has its pod's label, but to map a library the kernel also checks the file in the layer. Blocks.
+    pub fn label_images(&self, dir: &Path) -> Result<()> {
+        if let Self::On(policy) = self { relabel::relabel_once(dir, &policy.of_images) } else { Ok(()) }
+    }
+
     pub fn labels_for_pod(&self, options: Option<&SeLinuxOption>) -> Result<Option<Labels>> {
-        let Self::On(of_policy) = self else { return Ok(None) };
-        of_policy.changed_by(options).map(Some).context("linux.security_context.selinux_options")
+        let Self::On(policy) = self else { return Ok(None) };
+        policy.of_pods.changed_by(options).map(Some).context("linux.security_context.selinux_options")
     }
 
     /// The pod's labels, changed by the container's options.
@@ -126,15 +138,18 @@ impl Labels {
         labels.check().map(|()| labels)
     }
 
+    fn check(&self) -> Result<()> {
+        self.process.check().and(self.file.check())
+    }
+}
+
+impl Label {
     /// Asks the kernel, which answers from memory.
     fn check(&self) -> Result<()> {
-        for label in [&self.process, &self.file] {
-            let level = if label.level.is_empty() { "s0" } else { &label.level };
-            let label = Label { level: level.into(), ..label.clone() }.to_string();
-            let known = std::fs::write(format!("{FILESYSTEM}/context"), &label);
-            known.map_err(|error| format_err!(Invalid, "the host's policy does not allow {label:.300}: {error}"))?;
-        }
-        Ok(())
+        let level = if self.level.is_empty() { "s0" } else { &self.level };
+        let label = Self { level: level.into(), ..self.clone() }.to_string();
+        let known = std::fs::write(format!("{FILESYSTEM}/context"), &label);
+        known.map_err(|error| format_err!(Invalid, "the host's policy does not allow {label:.300}: {error}"))
     }
 }
 
@@ -154,7 +169,7 @@ fn mode() -> Option<Vec<u8>> {
     (!std::fs::read("/proc/self/attr/current").ok()?.starts_with(b"kernel")).then_some(mode)
 }
 
-fn policy_labels() -> Result<Labels> {
+fn policy_labels() -> Result<Policy> {
     let policy = value_in(&format!("{CONFIG_DIR}/config"), "SELINUXTYPE")?;
     let contexts = format!("{CONFIG_DIR}/{policy}/contexts/lxc_contexts");
     let label = |key| match value_in(&contexts, key)?.split(':').collect::<Vec<_>>()[..] {
@@ -163,8 +178,9 @@ fn policy_labels() -> Result<Labels> {
         }
         _ => bail!(Invalid, "{contexts}: {key} is not a label"),
     };
-    let labels = Labels { process: label("process")?, file: label("file")? };
-    labels.check().map(|()| labels)
+    let of_pods = Labels { process: label("process")?, file: label("file")? };
+    let of_images = Label { level: "s0".into(), ..label("ro_file")? };
+    of_pods.check().and(of_images.check()).map(|()| Policy { of_pods, of_images })
 }
 
 /// From a file of `KEY = VALUE` lines.

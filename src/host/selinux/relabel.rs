@@ -1,4 +1,4 @@
-//! Giving a volume's files a pod's label.
+//! Giving the files of a volume, or of the images, a label.
 
 use std::ffi::OsStr;
 use std::io;
@@ -49,33 +49,48 @@ pub fn relabel(volume: &Path, label: &Label, belay: &Layout, is_stopped: impl Fn
         volume.display()
     );
     let label = label.to_string();
-    let set = |path: &Path| {
-        if is_stopped() {
-            return Err(Errno::CANCELED);
-        }
-        // Reading is cheaper than writing, and a restarted container finds its volumes labelled.
-        let mut current = [0; 256];
-        let length = rustix::fs::lgetxattr(path, ATTRIBUTE, &mut current).unwrap_or(0);
-        if current[..length].split(|&byte| byte == 0).next() == Some(label.as_bytes()) {
-            return Ok(());
-        }
-        rustix::fs::lsetxattr(path, ATTRIBUTE, label.as_bytes(), XattrFlags::empty())
+    let set = |path: &Path| if is_stopped() { Err(Errno::CANCELED) } else { set_label(path, &label) };
+    match set(volume) {
+        // The filesystem has one label for all its files, as NFS has, or one that was mounted with a context.
+        Err(Errno::NOTSUP) => Ok(()),
+        top => top.map_err(Into::into).and_then(|()| for_each_below(volume, set)),
+    }
+    .with_context(|| format!("relabelling {}", volume.display()))
+}
+
+/// Labels one of belay's own folders, unless that has been done. New files in it inherit the label. Blocks.
+pub(super) fn relabel_once(dir: &Path, label: &Label) -> Result<()> {
+    let label = label.to_string();
+    if has_label(dir, &label) {
+        return Ok(());
+    }
+    let set = |path: &Path| set_label(path, &label);
+    // The top comes last, since it stands for all.
+    for_each_below(dir, set).and_then(|()| Ok(set(dir)?)).with_context(|| format!("relabelling {}", dir.display()))
+}
+
+fn for_each_below(top: &Path, set: impl Fn(&Path) -> Result<(), Errno>) -> io::Result<()> {
+    let top = match fs::open_dir(top) {
+        Err(Errno::NOTDIR) => return Ok(()),
+        opened => opened?,
     };
-    let relabel = || -> io::Result<()> {
-        match set(volume) {
-            // The filesystem has one label for all its files, as NFS has, or one that was mounted with a context.
-            Err(Errno::NOTSUP) => return Ok(()),
-            set => set?,
-        }
-        let top = match fs::open_dir(volume) {
-            Err(Errno::NOTDIR) => return Ok(()),
-            opened => opened?,
-        };
-        fs::walk(top, AtMount::Skip, |dir, name, _| {
-            fs::if_exists(set(&fs::path_of(dir).join(OsStr::from_bytes(name.to_bytes())))).map(drop)
-        })
-    };
-    relabel().with_context(|| format!("relabelling {}", volume.display()))
+    fs::walk(top, AtMount::Skip, |dir, name, _| {
+        fs::if_exists(set(&fs::path_of(dir).join(OsStr::from_bytes(name.to_bytes())))).map(drop)
+    })
+}
+
+/// Reading is cheaper than writing, and a restarted container finds its volumes labelled.
+fn set_label(path: &Path, label: &str) -> Result<(), Errno> {
+    if has_label(path, label) {
+        return Ok(());
+    }
+    rustix::fs::lsetxattr(path, ATTRIBUTE, label.as_bytes(), XattrFlags::empty())
+}
+
+fn has_label(path: &Path, label: &str) -> bool {
+    let mut current = [0; 256];
+    let length = rustix::fs::lgetxattr(path, ATTRIBUTE, &mut current).unwrap_or(0);
+    current[..length].split(|&byte| byte == 0).next() == Some(label.as_bytes())
 }
 
 /// Compares inodes, so that a folder is known through a bind mount too.

@@ -73,7 +73,10 @@ pub async fn run(options: &Options) -> Result<()> {
     let due: Vec<_> = tests.iter().filter(is_due).collect();
     if !due.is_empty() {
         let crashes = journal.borrow().crashed_boots.len();
-        ensure!(in_vm || crashes < 2, "this machine has gone down {crashes} times during these tests: leave out --on-host");
+        ensure!(
+            in_vm || crashes < 2,
+            "this machine has gone down {crashes} times during these tests: leave out --on-host"
+        );
         let outcome = run_all(&node, options, &due, &journal).await;
         let logs = belay_lab::process::sh(format!("cp -r {:?}/logs {:?}", node.dir, options.out)).await;
         outcome.with_context(|| node.report()).and(logs)?;
