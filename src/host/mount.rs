@@ -189,11 +189,12 @@ pub fn propagation_of(path: &Path) -> Result<Propagation> {
 }
 
 /// Moves this process into a mount namespace that holds nothing but an empty, read-only root.
-pub fn enter_empty_root() -> Result<()> {
+pub fn enter_empty_root(labels: Option<&Labels>) -> Result<()> {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).context("making a mount namespace")?;
     make_private(Path::new("/"))?;
     // Any folder will do as the mount point, and this one is sure to exist.
-    mount(Some("tmpfs"), "/proc", Some("tmpfs"), MsFlags::MS_RDONLY, Some("mode=555"))
+    let options = format!("mode=555{}", Labels::mount_option(labels));
+    mount(Some("tmpfs"), "/proc", Some("tmpfs"), MsFlags::MS_RDONLY, Some(&*options))
         .context("mounting an empty root")?;
     std::env::set_current_dir("/proc")?;
     nix::unistd::pivot_root(".", ".").context("pivot_root")?;

@@ -59,6 +59,6 @@ fn carry_out(Packet { bytes, mut descriptors }: Packet) -> Result<()> {
         Order::Container(order) => container::run(&order, descriptors.pop()),
         Order::Exec(order) => exec::run(&order, descriptors),
         Order::UserNamespace(setup) => sandbox::make_user_namespace(&setup),
-        Order::Init { dir, namespaces } => sandbox::start_init(&dir, &namespaces),
+        Order::Init { dir, namespaces, labels } => sandbox::start_init(&dir, &namespaces, labels.as_deref()),
     }
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::id::Id;
 use crate::host::namespace::{Namespace, Setup};
 use crate::host::record::RecordFile;
+use crate::host::selinux::Labels;
 use crate::lifecycle::progress::Run;
 
 /// In a container's bundle: where its monitor takes [`Request`]s.
@@ -33,6 +34,8 @@ pub enum Order {
     Init {
         dir: PathBuf,
         namespaces: Vec<Namespace>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        labels: Option<Box<Labels>>,
     },
 }
 

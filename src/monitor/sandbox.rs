@@ -1,7 +1,8 @@
 //! The jobs for a sandbox that need a process: making a user namespace, and being PID 1.
 
 use std::fs::File;
-use std::io::{Read, Write, pipe};
+use std::io::{PipeReader, PipeWriter, Read, Write, pipe};
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use nix::sched::{setns, unshare};
@@ -14,6 +15,7 @@ use crate::base::error::{Context, Result};
 use crate::format_err;
 use crate::host::mount::enter_empty_root;
 use crate::host::namespace::{Namespace, Setup};
+use crate::host::selinux::Labels;
 use crate::host::sys;
 
 const NOBODY: u32 = 65534;
@@ -32,10 +34,11 @@ pub fn make_user_namespace(setup: &Setup) -> Result<()> {
 }
 
 /// Leaves behind PID 1 of a new PID namespace. The pod's containers can see it, so it keeps nothing of the host.
-pub fn start_init(dir: &Path, namespaces: &[Namespace]) -> Result<()> {
+pub fn start_init(dir: &Path, namespaces: &[Namespace], labels: Option<&Labels>) -> Result<()> {
     let open = |namespace: &Namespace| File::open(namespace.pin_in(dir)).context(namespace.pin_in(dir).display());
     let pins = namespaces.iter().map(open).collect::<Result<Vec<_>>>()?;
-    enter_empty_root()?;
+    let proc = File::open("/proc")?;
+    enter_empty_root(labels)?;
     for (pin, namespace) in pins.into_iter().zip(namespaces) {
         setns(pin, namespace.flag()).with_context(|| format!("entering the {} namespace", namespace.name()))?;
     }
@@ -44,7 +47,7 @@ pub fn start_init(dir: &Path, namespaces: &[Namespace]) -> Result<()> {
     match sys::fork(sys::SingleThreaded::check()?).context("forking the init")? {
         ForkResult::Child => {
             drop(verdict);
-            match disarm(namespaces.contains(&Namespace::User)) {
+            match disarm(namespaces.contains(&Namespace::User), labels, proc) {
                 Ok(idle) => {
                     drop(tell);
                     rest(idle)
@@ -70,9 +73,7 @@ pub fn start_init(dir: &Path, namespaces: &[Namespace]) -> Result<()> {
 }
 
 /// Gives up all privilege. Returns a pipe that nobody will ever write to.
-fn disarm(in_user_namespace: bool) -> Result<(std::io::PipeReader, std::io::PipeWriter)> {
-    let idle = pipe()?;
-    nix::unistd::dup2_stdin(&idle.0)?;
+fn disarm(in_user_namespace: bool, labels: Option<&Labels>, proc: File) -> Result<(PipeReader, PipeWriter)> {
     sys::reap_automatically()?;
     nix::sys::prctl::set_name(c"belay-init")?;
     // In a user namespace only root is sure to be mapped, and is nobody to the host.
@@ -84,11 +85,17 @@ fn disarm(in_user_namespace: bool) -> Result<(std::io::PipeReader, std::io::Pipe
     )?;
     nix::sys::prctl::set_no_new_privs()?;
     nix::sys::prctl::set_dumpable(false)?;
+    if let Some(labels) = labels {
+        // A policy may forbid this. The init can do nothing under any label, and is then only hidden from `ps`.
+        let _ = labels.process.give_to_this_process(proc.as_fd());
+    }
+    let idle = pipe()?;
+    nix::unistd::dup2_stdin(&idle.0)?;
     Ok(idle)
 }
 
 /// The kernel does the reaping, and drops every signal that PID 1 has no handler for, except SIGKILL from the host.
-fn rest((mut idle, _held_open): (std::io::PipeReader, std::io::PipeWriter)) -> ! {
+fn rest((mut idle, _held_open): (PipeReader, PipeWriter)) -> ! {
     // Under an inherited filter, which then stays in force, this is refused.
     let _ = sys::enter_strict_seccomp();
     loop {

@@ -88,7 +88,7 @@ async fn images_and_pods_from_before_the_labels_go_on_working(node: &Node) -> Re
 async fn options_override_the_labels_or_are_refused(node: &Node) -> Result<()> {
     let host = Host::start(node, "crun").await?;
     let level = |level: &str| Some(SeLinuxOption { level: level.into(), ..Default::default() });
-    let web = host.pod(pod("web").with(|pod| pod.security().selinux_options = level("s0:c4,c5"))).await?;
+    let web = host.pod(pod("web").shared_pid().with(|pod| pod.security().selinux_options = level("s0:c4,c5"))).await?;
     let with = |name, options| container(name, &host.image).with(|config| config.security().selinux_options = options);
     let spc = Some(SeLinuxOption { r#type: "spc_t".into(), ..Default::default() });
     for (config, expected) in [
@@ -99,6 +99,8 @@ async fn options_override_the_labels_or_are_refused(node: &Node) -> Result<()> {
         let id = host.launch(&web, config).await?;
         assert_eq!(host.belay.shell_in(&id, OWN_LABEL).await?, format!("system_u:system_r:{expected}"));
     }
+    let init = sh("cat /proc/$(pgrep -x belay-init)/attr/current").await?;
+    assert_eq!(init.trim_end_matches('\0'), "system_u:system_r:container_t:s0:c4,c5");
     for (bad, cause) in [("s0,c4,c5", "does not allow"), ("s0\",upperdir=/etc", "cannot be part of a label")] {
         let create = host.belay.create_container(&web.0, &web.1, &with("bad", level(bad)));
         create.await.refused(Code::InvalidArgument, &["selinux_options", cause])?;

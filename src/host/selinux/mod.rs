@@ -3,8 +3,10 @@
 mod relabel;
 
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 
+use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 pub use self::relabel::relabel;
@@ -144,6 +146,12 @@ impl Labels {
 }
 
 impl Label {
+    /// With no exec. `proc` is the host's `/proc`.
+    pub fn give_to_this_process(&self, proc: BorrowedFd) -> Result<()> {
+        let current = rustix::fs::openat(proc, "self/attr/current", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(rustix::io::write(current, self.to_string().as_bytes()).map(drop)?)
+    }
+
     /// Asks the kernel, which answers from memory.
     fn check(&self) -> Result<()> {
         let level = if self.level.is_empty() { "s0" } else { &self.level };

@@ -51,7 +51,8 @@ impl State {
         let sandbox = &self.sandbox;
         // Joining the user namespace ends the right to join anything else, so it comes last.
         let namespaces = sandbox.isolation.setup.namespaces.iter().rev().copied().collect();
-        let monitor = sandbox.launch(Order::Init { dir: sandbox.dir(), namespaces }).await?;
+        let order = Order::Init { dir: sandbox.dir(), namespaces, labels: sandbox.record.labels.clone() };
+        let monitor = sandbox.launch(order).await?;
         let Report::Forked(pid) = sandbox.report_of(&monitor).await? else {
             bail!(Other, "the monitor did not report the init")
         };
