@@ -17,7 +17,8 @@ async fn an_image_is_whole_on_the_disk_once_its_pull_has_answered(node: &Node) -
     let name = registry.push("app", &Image::of([few, many]).build());
     let mut belay = node.launcher().flag("--root", node.dir.join("live")).start().await?;
     let id = belay.pull(&name).await?;
-    sh(format!("cd {dir}; cp disk cut; mount -o loop cut after; diff -r live/images after/images")).await?;
+    // The removal of the pull's record is not synced. If it comes back, it expires like any stopped pull's.
+    sh(format!("cd {dir}; cp disk cut; mount -o loop cut after; diff -r -x pulls live/images after/images")).await?;
     belay.kill().await?;
     let belay = node.launcher().flag("--root", node.dir.join("after")).start().await?;
     let listed: Vec<_> = belay.list_images().await?.into_iter().map(|image| image.id).collect();
