@@ -1,4 +1,4 @@
-//! Generates the gRPC types from `proto/`, with protox in place of protoc, and sets how the programs are linked.
+//! Generates the gRPC types from `proto/`, with protox in place of protoc, and has `belay-monitor` linked statically.
 
 use std::error::Error;
 use std::path::Path;
@@ -54,8 +54,6 @@ const STATIC_LIBRARIES: [(&str, &str); 5] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     link_monitor_statically()?;
-    // The kernel maps a program in 64 KiB pieces. With each crate's code together, what never runs takes no memory.
-    println!("cargo:rustc-link-arg-bins=-Wl,--sort-section=name");
     generate_grpc()
 }
 

@@ -111,7 +111,7 @@ fn sysctls_are_set_in_the_pod_and_any_user_may_bind_low_ports_and_ping() {
 #[test]
 fn a_pods_sysctl_wins_over_a_cni_plugins() {
     on_node(async |node| {
-        let tuning = json!({"type": "tuning", "sysctl": {"net.ipv4.ip_forward": "0", "net.core.somaxconn": "77"}});
+        let tuning = json!({"type": "tuning", "sysctl": {"net.ipv4.ip_forward": "0", "net.ipv4.tcp_fin_timeout": "77"}});
         node.cni.install(&Network::bridge("lab", "10.88.0.0/24").then(tuning))?;
         let belay = node.belay().await?;
         let mut mapped = pod("mapped").sysctl("net.ipv4.ping_group_range", "7 9");
@@ -120,7 +120,7 @@ fn a_pods_sysctl_wins_over_a_cni_plugins() {
         // The node sees the pod's groups under its own numbers.
         for (config, groups) in [(pod("plain"), "0 2147483647"), (mapped, "100007 100009")] {
             let id = belay.run(&config.sysctl("net.ipv4.ip_forward", "1")).await?;
-            let read = "cd /proc/sys/net; echo $(cat ipv4/ip_forward core/somaxconn ipv4/ping_group_range)";
+            let read = "cd /proc/sys/net; echo $(cat ipv4/ip_forward ipv4/tcp_fin_timeout ipv4/ping_group_range)";
             assert_eq!(in_pod(&belay, &id, read).await?, format!("1 77 {groups}"));
         }
         belay.sweep_clean().await
