@@ -67,6 +67,7 @@ async fn boot(node: &Node, options: &Options) -> Result<()> {
         churn_pods(&belay, &busy, &images[0].0),
         churn_sandboxes(&belay, &busy),
         churn_images(&belay, &busy, &images),
+        write_back_some_pieces(&belay.root),
         write_without_sync([File::create(canary)?, File::create(copy)?]),
         ask_for_the_cut(&busy, &options.witness),
     )
@@ -190,6 +191,15 @@ async fn churn_images(belay: &Cri, busy: &Busy, images: &[(String, Image)]) -> R
         belay.remove_image(&images[1 + turn % 2].0).await?;
     }
     Ok(())
+}
+
+/// As the kernel's writeback would, so that a cut leaves a download with some of its bytes.
+async fn write_back_some_pieces(root: &Path) -> Result<()> {
+    loop {
+        // A file may be gone by the time that it is synced.
+        sh(format!("cd {root:?}/images; sync -d pulls/* $(find downloads -type f | shuf -n 1) || true")).await?;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
 }
 
 /// The host's copy is written last, so it can be the longer only if the cut lost writes.
