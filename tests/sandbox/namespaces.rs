@@ -111,7 +111,8 @@ fn sysctls_are_set_in_the_pod_and_any_user_may_bind_low_ports_and_ping() {
 #[test]
 fn a_pods_sysctl_wins_over_a_cni_plugins() {
     on_node(async |node| {
-        let tuning = json!({"type": "tuning", "sysctl": {"net.ipv4.ip_forward": "0", "net.ipv4.tcp_fin_timeout": "77"}});
+        let tuning =
+            json!({"type": "tuning", "sysctl": {"net.ipv4.ip_forward": "0", "net.ipv4.tcp_fin_timeout": "77"}});
         node.cni.install(&Network::bridge("lab", "10.88.0.0/24").then(tuning))?;
         let belay = node.belay().await?;
         let mut mapped = pod("mapped").sysctl("net.ipv4.ping_group_range", "7 9");
