@@ -8,12 +8,13 @@ use tracing::{info, warn};
 use super::bundle::{load_spec, save_spec};
 use super::handle::Container;
 use super::record::Note;
-use super::spec::resources;
+use super::spec::{resources, scope};
 use super::state::State;
 use crate::base::api::LinuxContainerResources;
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
 use crate::host::call::Call;
+use crate::host::cgroup::Driver;
 use crate::lifecycle::progress::Progress;
 
 impl State {
@@ -51,6 +52,7 @@ impl Container {
                     limits.set_devices(linux.resources().as_ref().and_then(|old| old.devices().clone()));
                     linux.set_resources(Some(limits));
                 }
+                scope::annotate(&mut spec, &this.node.cgroups);
                 save_spec(&this.bundle(), &spec)
             };
             return self.at_failpoint("container.rewrite-spec", rewrite).await;
@@ -58,6 +60,12 @@ impl Container {
         // Only the pod's limits hold for gVisor, and kubelet sets those.
         if self.is_gvisor() {
             return Ok(());
+        }
+        // This comes first, because systemd then writes its defaults over the files that it has no property for.
+        let properties = scope::properties(&limits, &self.node.cgroups);
+        if self.record.cgroup.driver == Driver::Systemd && !properties.is_empty() {
+            let told = self.token.run_until_cancelled(self.record.cgroup.set_scope_properties(properties)).await;
+            told.transpose().context("updating the limits")?;
         }
         // A tracker of its own, since giving up on the call must not kill the monitor.
         let tracker = self.node.cgroups.tracker(&format!("{}/update", self.id));

@@ -12,6 +12,8 @@ use crate::Stage;
 in_the_vm!(belay_lab::harness::on_node:
     limits_hold_with_crun_on_v2,
     limits_hold_with_runc_on_v2,
+    a_reload_keeps_cpus_and_device_rules_with_crun,
+    a_reload_keeps_cpus_and_device_rules_with_runc,
     oom_kills_are_seen_with_crun,
     oom_kills_are_seen_with_runc,
     an_oom_kill_is_seen_though_its_scope_is_gone_before_the_start_returns,
@@ -26,6 +28,14 @@ async fn limits_hold_with_crun_on_v2(node: &Node) -> Result<()> {
 
 async fn limits_hold_with_runc_on_v2(node: &Node) -> Result<()> {
     limits_hold(Stage::new(node, "runc").await?).await
+}
+
+async fn a_reload_keeps_cpus_and_device_rules_with_crun(node: &Node) -> Result<()> {
+    a_reload_keeps_cpus_and_device_rules(Stage::new(node, "crun").await?).await
+}
+
+async fn a_reload_keeps_cpus_and_device_rules_with_runc(node: &Node) -> Result<()> {
+    a_reload_keeps_cpus_and_device_rules(Stage::new(node, "runc").await?).await
 }
 
 async fn oom_kills_are_seen_with_crun(node: &Node) -> Result<()> {
@@ -65,6 +75,7 @@ async fn limits_hold(stage: Stage) -> Result<()> {
     expect_limits(&stage.belay, &id, 64, 32, 50_000).await?;
 
     stage.belay.resize(&id, resources(128, 0, 20_000)).await?;
+    assert_eq!(stage.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
     expect_limits(&stage.belay, &id, 128, 0, 20_000).await?;
 
     stage.belay.shell_in(&id, "until grep -q 'nr_throttled [1-9]' /sys/fs/cgroup/cpu.stat; do :; done").await?;
@@ -78,6 +89,20 @@ async fn limits_hold(stage: Stage) -> Result<()> {
     assert_eq!(memory.available_bytes.context("available")?.value as i64, 128 * MIB - used);
     assert!(cpu.usage_core_nano_seconds.context("CPU time")?.value >= 20_000_000);
     assert_eq!(cpu.psi.is_some(), fs::exists("/sys/fs/cgroup/cpu.pressure")?);
+    stage.end().await
+}
+
+async fn a_reload_keeps_cpus_and_device_rules(stage: Stage) -> Result<()> {
+    // 1:11 is /dev/kmsg.
+    const READ: &str = "mknod /dev/log$$ c 1 11; (: >/dev/log$$) 2>&1 | grep -c 'not permitted'; nproc";
+    let all = std::thread::available_parallelism()?.to_string();
+    for (name, cpus, count) in [("free", "", &*all), ("pinned", "0", "1")] {
+        let limits = LinuxContainerResources { cpuset_cpus: cpus.into(), ..resources(64, 0, 0) };
+        let id = stage.launch(name, |config| *config.resources() = limits).await?;
+        assert_eq!(stage.belay.shell_in(&id, READ).await?, format!("1\n{count}"));
+        sh("systemctl daemon-reload").await?;
+        assert_eq!(stage.belay.shell_in(&id, READ).await?, format!("1\n{count}"), "{name}, after a reload");
+    }
     stage.end().await
 }
 

@@ -12,6 +12,7 @@ mod namespaces;
 mod process;
 pub mod profile;
 pub mod resources;
+pub mod scope;
 mod seccomp;
 mod seccomp_file;
 mod syscalls;
@@ -30,7 +31,6 @@ use crate::base::api::{IdMapping, LinuxContainerUser, NamespaceMode, UserNamespa
 use crate::base::error::{Context, Result};
 use crate::cdi::Edits;
 use crate::ensure;
-use crate::host::cgroup::Driver;
 use crate::node::Node;
 
 /// Debian 12's crun refuses anything later, and nothing later is needed.
@@ -100,18 +100,19 @@ pub fn build(
         .version(OCI_VERSION)
         .root(RootBuilder::default().path(rootfs.0).readonly(security.readonly_rootfs).build()?)
         .mounts(mounts)
-        .annotations(annotations(node, plan))
+        .annotations(annotations(plan))
         .process(process)
         .linux(linux)
         .build()?;
     // The sandbox has set it.
     spec.set_hostname(None);
+    scope::annotate(&mut spec, &node.cgroups);
     cdi::apply(cdi, &mut spec).context("CDI")?;
     Ok(Built { spec, user, volumes })
 }
 
 /// containerd's names for the container, which agents and OCI hooks read.
-fn annotations(node: &Node, plan: &Plan) -> HashMap<String, String> {
+fn annotations(plan: &Plan) -> HashMap<String, String> {
     let pod = plan.pod.config.metadata.clone().unwrap_or_default();
     let image = plan.config.image.as_ref().map(|image| image.user_specified_image.clone());
     let names = [
@@ -123,12 +124,7 @@ fn annotations(node: &Node, plan: &Plan) -> HashMap<String, String> {
         ("sandbox-namespace", pod.namespace),
         ("sandbox-uid", pod.uid),
     ];
-    let mut all = HashMap::from(names.map(|(key, value)| (format!("io.kubernetes.cri.{key}"), value)));
-    // Under systemd, crun runs a container in a child of its scope. On v1 the scope would not count that child's OOM kills.
-    if node.cgroups.driver == Driver::Systemd && !node.cgroups.is_unified() {
-        all.insert("run.oci.systemd.subgroup".into(), String::new());
-    }
-    all
+    names.map(|(key, value)| (format!("io.kubernetes.cri.{key}"), value)).into()
 }
 
 fn refuse_what_cannot_be_given(plan: &Plan) -> Result<()> {

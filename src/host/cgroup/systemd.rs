@@ -3,14 +3,15 @@
 //! The calls go through zbus directly. cgroups-rs has a client too, but it waits without a limit, and cannot start a
 //! slice that has no process.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use zbus::Connection;
-use zbus::zvariant::DynamicType;
+use zbus::zvariant::{DynamicType, Value};
 
 use super::members::{members, subtree};
-use super::{Cgroups, Driver};
+use super::{Cgroups, Driver, Leaf};
 use crate::base::error::{Context, Result};
 use crate::{ensure, format_err};
 
@@ -46,6 +47,15 @@ impl Cgroups {
             }
             _ => Ok(()),
         }
+    }
+}
+
+impl Leaf {
+    pub async fn set_scope_properties(&self, properties: HashMap<&str, u64>) -> Result<()> {
+        let properties = Vec::from_iter(properties.into_iter().map(|(name, value)| (name, Value::U64(value))));
+        let until_reboot = true;
+        let arguments = (unit_name(&self.path).unwrap_or_default(), until_reboot, properties);
+        within(STOP_TIMEOUT, async { Ok(call(&connect().await?, "SetUnitProperties", &arguments).await?) }).await
     }
 }
 
