@@ -62,8 +62,9 @@ impl Container {
             return Ok(());
         }
         // This comes first, because systemd then writes its defaults over the files that it has no property for.
-        let properties = scope::properties(&limits, &self.node.cgroups);
-        if self.record.cgroup.driver == Driver::Systemd && !properties.is_empty() {
+        // On cgroup v1 it would also rewrite the device rules, and deny the running container every device meanwhile.
+        if self.record.cgroup.driver == Driver::Systemd && self.node.cgroups.is_unified() {
+            let properties = scope::properties(&limits);
             let told = self.token.run_until_cancelled(self.record.cgroup.set_scope_properties(properties)).await;
             told.transpose().context("updating the limits")?;
         }

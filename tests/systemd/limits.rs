@@ -12,8 +12,8 @@ use crate::Stage;
 in_the_vm!(belay_lab::harness::on_node:
     limits_hold_with_crun_on_v2,
     limits_hold_with_runc_on_v2,
-    a_reload_keeps_cpus_and_device_rules_with_crun,
-    a_reload_keeps_cpus_and_device_rules_with_runc,
+    a_reload_keeps_limits_and_device_rules_with_crun,
+    a_reload_keeps_limits_and_device_rules_with_runc,
     oom_kills_are_seen_with_crun,
     oom_kills_are_seen_with_runc,
     an_oom_kill_is_seen_though_its_scope_is_gone_before_the_start_returns,
@@ -30,12 +30,12 @@ async fn limits_hold_with_runc_on_v2(node: &Node) -> Result<()> {
     limits_hold(Stage::new(node, "runc").await?).await
 }
 
-async fn a_reload_keeps_cpus_and_device_rules_with_crun(node: &Node) -> Result<()> {
-    a_reload_keeps_cpus_and_device_rules(Stage::new(node, "crun").await?).await
+async fn a_reload_keeps_limits_and_device_rules_with_crun(node: &Node) -> Result<()> {
+    a_reload_keeps_limits_and_device_rules(Stage::new(node, "crun").await?).await
 }
 
-async fn a_reload_keeps_cpus_and_device_rules_with_runc(node: &Node) -> Result<()> {
-    a_reload_keeps_cpus_and_device_rules(Stage::new(node, "runc").await?).await
+async fn a_reload_keeps_limits_and_device_rules_with_runc(node: &Node) -> Result<()> {
+    a_reload_keeps_limits_and_device_rules(Stage::new(node, "runc").await?).await
 }
 
 async fn oom_kills_are_seen_with_crun(node: &Node) -> Result<()> {
@@ -92,16 +92,27 @@ async fn limits_hold(stage: Stage) -> Result<()> {
     stage.end().await
 }
 
-async fn a_reload_keeps_cpus_and_device_rules(stage: Stage) -> Result<()> {
+async fn a_reload_keeps_limits_and_device_rules(stage: Stage) -> Result<()> {
     // 1:11 is /dev/kmsg.
-    const READ: &str = "mknod /dev/log$$ c 1 11; (: >/dev/log$$) 2>&1 | grep -c 'not permitted'; nproc";
+    const READ: &str = "mknod /dev/log$$ c 1 11; cd /sys/fs/cgroup
+        echo $( (: >/dev/log$$) 2>&1 | grep -c 'not permitted'; nproc
+            cut -d ' ' -f 1 memory.max cpu.max memory/memory.limit_in_bytes cpu/cpu.cfs_quota_us 2>/dev/null)";
     let all = std::thread::available_parallelism()?.to_string();
     for (name, cpus, count) in [("free", "", &*all), ("pinned", "0", "1")] {
-        let limits = LinuxContainerResources { cpuset_cpus: cpus.into(), ..resources(64, 0, 0) };
-        let id = stage.launch(name, |config| *config.resources() = limits).await?;
-        assert_eq!(stage.belay.shell_in(&id, READ).await?, format!("1\n{count}"));
-        sh("systemctl daemon-reload").await?;
-        assert_eq!(stage.belay.shell_in(&id, READ).await?, format!("1\n{count}"), "{name}, after a reload");
+        let limits = |mib, quota| LinuxContainerResources { cpuset_cpus: cpus.into(), ..resources(mib, 0, quota) };
+        let id = stage.launch(name, |config| *config.resources() = limits(64, 50_000)).await?;
+        let expect = async |mib: i64, quota: i64| {
+            let expected = format!("1 {count} {} {quota}", mib * MIB);
+            assert_eq!(stage.belay.shell_in(&id, READ).await?, expected, "{name}");
+            sh("systemctl daemon-reload").await?;
+            assert_eq!(stage.belay.shell_in(&id, READ).await?, expected, "{name}, after a reload");
+            Ok::<_, anyhow::Error>(())
+        };
+        expect(64, 50_000).await?;
+        if cgroup::hierarchies().len() == 1 {
+            stage.belay.resize(&id, limits(128, 70_000)).await?;
+            expect(128, 70_000).await?;
+        }
     }
     stage.end().await
 }

@@ -27,7 +27,7 @@ pub fn annotate(spec: &mut Spec, cgroups: &Cgroups) {
     }
     let limits = spec.linux().as_ref().and_then(|linux| linux.resources().clone()).unwrap_or_default();
     let annotations = spec.annotations_mut().get_or_insert_default();
-    for (name, value) in properties(&limits, cgroups) {
+    for (name, value) in properties(&limits) {
         annotations.insert(format!("org.systemd.property.{name}"), format!("uint64 {value}"));
     }
     // crun cannot pass on a set of CPUs from an annotation, so such a container stays out of systemd's reach.
@@ -39,12 +39,9 @@ pub fn annotate(spec: &mut Spec, cgroups: &Cgroups) {
     }
 }
 
-/// The limits as properties of a unit. There are none on cgroup v1, where setting one resets the device rules.
-pub fn properties(limits: &LinuxResources, cgroups: &Cgroups) -> HashMap<&'static str, u64> {
+/// The limits as properties of a unit.
+pub fn properties(limits: &LinuxResources) -> HashMap<&'static str, u64> {
     let mut all = HashMap::new();
-    if cgroups.driver != Driver::Systemd || !cgroups.is_unified() {
-        return all;
-    }
     // A negative limit is none, which systemd calls infinity.
     let amount = |limit: i64| u64::try_from(limit).unwrap_or(u64::MAX);
     let memory = limits.memory().unwrap_or_default();
