@@ -118,6 +118,9 @@ impl Cgroups {
     pub(super) fn inspect_parent(&self, path: PathBuf) -> Parent {
         let mut parent = Parent { inodes_at_start: self.look_at(&path), ..Parent::new(self.driver, path) };
         let depth = parent.path.iter().count();
+        if parent.inodes_at_start.len() == self.mounts().count() {
+            return parent;
+        }
         for mount in self.mounts() {
             let missing = parent.path.ancestors().take_while(|part| !mount.join(part).exists()).count();
             if missing > 0 {

@@ -104,7 +104,6 @@ impl Owner {
     }
 
     pub(super) fn finish_for_sandbox(&mut self, finished: Finished<State, SandboxStep>) {
-        self.check_parent();
         let Some((_, runner)) = &mut self.sandbox else { return };
         let step = finished.step;
         if step.is_some() {
@@ -129,14 +128,18 @@ impl Owner {
 async fn run_step(mut state: Box<State>, verb: Verb, step: SandboxStep) -> Work {
     let id = state.sandbox.id.clone();
     let snapshot = state.snapshot.clone();
-    let mut result = Ok(());
+    let mut ran = None;
     if let Some(work) = state.work(verb, step) {
         let began = Instant::now();
         snapshot.send_modify(|snapshot| snapshot.timeline.begin(verb, step));
-        result = failpoint::around(verb.failpoint("sandbox", step), &id, work).await;
+        ran = Some(failpoint::around(verb.failpoint("sandbox", step), &id, work).await);
         metrics::record(|metrics| metrics.step(verb.name(), step.name(), began.elapsed()));
     }
-    Work::Sandbox(Finished { state, step: Some((verb, step)), result })
+    let step = Some((verb, step));
+    match ran {
+        Some(result) => Work::Sandbox(Finished { state, step, result }),
+        None => Work::EmptySandboxStep(Finished { state, step, result: Ok(()) }),
+    }
 }
 
 /// Settles what the create's callers will be told, while the timeline still ends with the step that was running.

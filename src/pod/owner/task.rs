@@ -42,6 +42,8 @@ pub struct Owner {
 /// What a piece of work has ended with.
 pub(super) enum Work {
     Sandbox(Finished<sandbox::State, SandboxStep>),
+    /// A step with nothing to do. No time has passed, so the parent cgroup need not be looked for again.
+    EmptySandboxStep(Finished<sandbox::State, SandboxStep>),
     Container(Finished<container::State, ContainerStep>),
     InitExited,
     ContainerExited(Id, container::Exited),
@@ -122,7 +124,11 @@ impl Owner {
 
     fn finish(&mut self, work: Work) {
         match work {
-            Work::Sandbox(finished) => self.finish_for_sandbox(finished),
+            Work::Sandbox(finished) => {
+                self.check_parent();
+                self.finish_for_sandbox(finished);
+            }
+            Work::EmptySandboxStep(finished) => self.finish_for_sandbox(finished),
             Work::Container(finished) => self.finish_for_container(finished),
             Work::InitExited => self.feed_sandbox(Event::Exited),
             Work::ContainerExited(id, exited) => self.container_exited(&id, exited),
