@@ -1,7 +1,5 @@
 //! The CPU that a runtime uses while a kubelet looks after pods that do nothing, and what both use under scrapes.
 
-use std::fs;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -14,15 +12,13 @@ use super::workload::{self, Meter};
 use crate::runtimes::Runtime;
 use belay_lab::cluster::{Cluster, Manifest, NODE_NAME};
 use belay_lab::node::Node;
-use belay_lab::wait::within;
 
 /// Three rounds of kubelet's statistics, and thirty of its listing.
 pub const WINDOW: Duration = Duration::from_secs(30);
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
 const SCRAPES: usize = 4;
 
-/// The runtimes are measured side by side. Each leaves a file in `meeting` when its pods are up, and waits for `party`.
-pub async fn measure(node: &Node, runtime: Runtime, meeting: &Path, party: usize) -> Result<Samples> {
+pub async fn measure(node: &Node, runtime: Runtime) -> Result<Samples> {
     workload::prepare_for_kubelet(node).await?;
     let cluster = Cluster::start(node).await?;
     let mut meter = Meter::start();
@@ -40,12 +36,6 @@ pub async fn measure(node: &Node, runtime: Runtime, meeting: &Path, party: usize
         pod.time_limit = LONG;
         pod.ready().await?;
     }
-    fs::write(meeting.join(runtime.program()), "")?;
-    within(LONG, async || {
-        ensure!(fs::read_dir(meeting)?.count() == party, "another runtime's pods are not up");
-        Ok(())
-    })
-    .await?;
     sleep(Duration::from_secs(5)).await;
     let start = Instant::now();
     let before = meter.cpu_ms();
@@ -61,8 +51,6 @@ pub async fn measure(node: &Node, runtime: Runtime, meeting: &Path, party: usize
         ticks.tick().await;
     }
     samples.add(Row::ScrapedCpu, runtime.into(), (with_kubelet.cpu_ms() - before) / start.elapsed().as_secs_f64());
-    // The others are still measuring, and the end of a node is hard work.
-    sleep(Duration::from_secs(2)).await;
     Ok(samples)
 }
 

@@ -18,7 +18,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -59,7 +58,7 @@ pub enum Job {
     Pull { runtime: Runtime, is_synced: bool, image: PathBuf },
     LargePull { row: Row, column: Column, cache: PathBuf },
     FirstInstruction { runtime: Runtime },
-    Idle { runtime: Runtime, meeting: PathBuf, party: usize },
+    Idle { runtime: Runtime },
     Growth,
 }
 
@@ -70,15 +69,14 @@ pub async fn measure(node: &Node, job: Job) -> Result<Samples> {
         Job::Pull { runtime, is_synced, image } => pull::measure(node, runtime, is_synced, &image).await,
         Job::LargePull { row, column, cache } => large_pulls::measure(node, row, column, &cache).await,
         Job::FirstInstruction { runtime } => first_instruction::measure(node, runtime).await,
-        Job::Idle { runtime, meeting, party } => idle::measure(node, runtime, &meeting, party).await,
+        Job::Idle { runtime } => idle::measure(node, runtime).await,
         Job::Growth => growth::measure(node).await,
     }
 }
 
-/// Jobs that run at the same time.
 struct Step {
     name: String,
-    jobs: Vec<Job>,
+    job: Job,
 }
 
 /// A step that fails leaves its figures out and fails the run at its end, so that the rest is not lost.
@@ -91,10 +89,10 @@ pub async fn run(options: Options) -> Result<()> {
     let start = Instant::now();
     let mut samples = Samples::default();
     let mut failed = Vec::new();
-    for (index, Step { name, jobs }) in steps.iter().enumerate() {
+    for (index, Step { name, job }) in steps.iter().enumerate() {
         eprintln!("[{:3} s] {}/{} {name}", start.elapsed().as_secs(), index + 1, steps.len());
-        match try_join_all(jobs.iter().map(|job| job::send_alone("bench-job", job))).await {
-            Ok(answers) => answers.into_iter().for_each(|answer| samples.merge(answer, &rows)),
+        match job::send_alone("bench-job", job).await {
+            Ok(answer) => samples.merge(answer, &rows),
             Err(error) => {
                 eprintln!("{error:#}");
                 failed.push(name.as_str());
@@ -106,7 +104,7 @@ pub async fn run(options: Options) -> Result<()> {
     let took = start.elapsed().as_secs();
     let text = format!(
         "{}{setting}\nPasses: {passes}, in {took} s. A pull from loopback has at most {PULLS}. The other pulls, growth and the \
-         rows under a kubelet have one, idle CPU over {:?} with the runtimes side by side.\n",
+         rows under a kubelet have one, idle CPU over {:?}.\n",
         report::tables(&lines),
         idle::WINDOW,
     );
@@ -129,7 +127,7 @@ fn plan(options: &Options, rows: &[Row], runtimes: &[Runtime]) -> Result<Vec<Ste
     }
     let mut steps = Vec::new();
     for pass in 0..usize::from(options.passes) {
-        let step = |what: String, job| Step { name: format!("pass {}: {what}", pass + 1), jobs: vec![job] };
+        let step = |what: String, job| Step { name: format!("pass {}: {what}", pass + 1), job };
         let (mut passes, mut pulls) = (Vec::new(), Vec::new());
         if wants(&pass::ONE_BY_ONE) || wants(&[Row::RunHost]) {
             passes.push(step("the floor".into(), Job::Floor));
@@ -167,22 +165,18 @@ fn plan(options: &Options, rows: &[Row], runtimes: &[Runtime]) -> Result<Vec<Ste
             (Column::ContainerdWithRanges, has(Runtime::Containerd)),
         ];
         for (column, _) in columns.repeat(passes).into_iter().filter(|(_, is_wanted)| *is_wanted) {
-            let jobs = vec![Job::LargePull { row, column, cache: image.clone() }];
-            steps.push(Step { name: format!("{column}: {}", row.spec().title), jobs });
+            let job = Job::LargePull { row, column, cache: image.clone() };
+            steps.push(Step { name: format!("{column}: {}", row.spec().title), job });
         }
     }
     for &runtime in runtimes.iter().filter(|_| wants(&[Row::FirstInstruction])) {
-        steps.push(Step { name: format!("{runtime} under a kubelet"), jobs: vec![Job::FirstInstruction { runtime }] });
+        steps.push(Step { name: format!("{runtime} under a kubelet"), job: Job::FirstInstruction { runtime } });
     }
-    if wants(&[Row::IdleCpu, Row::ScrapedCpu]) {
-        let meeting = std::path::absolute(options.out.join("idle"))?;
-        let _ = fs::remove_dir_all(&meeting);
-        fs::create_dir(&meeting)?;
-        let job = |&runtime| Job::Idle { runtime, meeting: meeting.clone(), party: runtimes.len() };
-        steps.push(Step { name: "idle under a kubelet".into(), jobs: runtimes.iter().map(job).collect() });
+    for &runtime in runtimes.iter().filter(|_| wants(&[Row::IdleCpu, Row::ScrapedCpu])) {
+        steps.push(Step { name: format!("{runtime} idle under a kubelet"), job: Job::Idle { runtime } });
     }
     if rows.iter().any(|row| row.is_growth()) && runtimes.contains(&Runtime::Belay) {
-        steps.push(Step { name: "belay's growth".into(), jobs: vec![Job::Growth] });
+        steps.push(Step { name: "belay's growth".into(), job: Job::Growth });
     }
     Ok(steps)
 }
