@@ -57,16 +57,24 @@ const STATIC_LIBRARIES: [(&str, &str); 5] = [
 const OPTIONAL_CODE: &[&str] = &[
     // YAML and CDI
     "serde_saphyr granit_parser annotate_snippets belay*cdi",
-    // D-Bus
-    "zbus zvariant async_io async_task",
-    // The API server's client
+    // systemd and D-Bus
+    "belay*systemd zbus zvariant async_io async_task",
+    // The API server's client, and its elliptic curves
     "kube k8s_openapi rustls webpki jsonpath pest regex aho_corasick",
+    "25519 fe_loose ge_double table_select ring_core*p256 ring_core*p384 nistz",
+    // gVisor, SELinux and resizing
+    "belay*gvisor belay*selinux belay*relabel belay*resize",
     // Exec, attach and port-forward
     "tungstenite belay*6stream belay..stream",
-    // Commands other than the daemon
-    "indicatif clap_complete clap_mangen belay*doctor belay*import",
-    // zstd, and backtraces
-    "ZSTD HUF_ FSE_ gimli addr2line rustc_demangle",
+    // Commands other than the daemon, and the calls that they make
+    "belay*doctor belay*import belay*admin belay*cli*client belay*cli*pods belay*cli*output belay*cli*manual",
+    "indicatif console clap_complete clap_mangen clap_builder*output tonic*transport*channel tonic*client",
+    // Config files, metrics, and text that is not ASCII
+    "toml prometheus_client*encoding encoding_rs idna icu_",
+    // zstd
+    "ZSTD HUF_ FSE_",
+    // Errors and backtraces
+    "core..fmt..Debug clap_builder*error jiff*error gimli addr2line rustc_demangle miniz_oxide",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -90,7 +98,7 @@ fn link_monitor_statically() -> Result<(), Box<dyn Error>> {
 }
 
 /// The kernel maps 64 KiB of code at each page fault, so code that never runs is resident if it lies among code that
-/// does. Kept apart, it saves an idle daemon about 1 MiB.
+/// does. Kept apart, it saves an idle daemon over 1 MiB.
 fn group_optional_code() -> Result<(), Box<dyn Error>> {
     // mold and gold do not know `INSERT`.
     if std::env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("ld=") {
