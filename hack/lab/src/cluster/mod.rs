@@ -85,6 +85,9 @@ impl<'a> Cluster<'a> {
         let proxy = Program::new(node, "kube-proxy")
             .flag("kubeconfig", &cluster.admin_kubeconfig)
             .flag("hostname-override", NODE_NAME)
+            .flag("bind-address", ADDRESS)
+            // Their sysctls do not exist until the conntrack module is loaded.
+            .flags(&["conntrack-tcp-timeout-established=0", "conntrack-tcp-timeout-close-wait=0"])
             // With the default, kube-proxy resizes the whole machine's conntrack table.
             .flags(&["conntrack-max-per-core=0", "oom-score-adj=0", "masquerade-all"]);
         let started = [
