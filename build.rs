@@ -98,7 +98,7 @@ fn link_monitor_statically() -> Result<(), Box<dyn Error>> {
 }
 
 /// The kernel maps 64 KiB of code at each page fault, so code that never runs is resident if it lies among code that
-/// does. Kept apart, it saves an idle daemon over 1 MiB.
+/// does. Kept apart, it saves an idle daemon about 1 MiB.
 fn group_optional_code() -> Result<(), Box<dyn Error>> {
     // mold and gold do not know `INSERT`.
     if std::env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("ld=") {
