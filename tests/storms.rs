@@ -37,7 +37,9 @@ fn steady_pods_stay_steady_amid_churn() {
 
 #[test]
 fn pods_stop_and_exits_are_heard_beside_busy_neighbours() {
-    holds(Race::Storm(Storm::Neighbours(Neighbours { seconds: 6, pulls: 150, probes: 30, processes: 200 })));
+    // With the storm's own second for each probe, this would test the machine's speed.
+    let size = Neighbours { seconds: 6, pulls: 150, probes: 30, probe_timeout: 20, processes: 200 };
+    holds(Race::Storm(Storm::Neighbours(size)));
 }
 
 #[test]

@@ -39,6 +39,9 @@ pub struct Neighbours {
     /// Probes that are sent at once, again and again, and must all pass
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..=500))]
     pub probes: u16,
+    /// The seconds that each of those has
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=3600))]
+    pub probe_timeout: u64,
     /// Processes in the container that keeps forking, and whose probes time out
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..=4000))]
     pub processes: u16,
@@ -69,7 +72,7 @@ pub async fn run(stage: &Stage<'_>, faults: &Faults, size: Neighbours) -> Result
     let (lives, timeouts, bursts, measurements) = tokio::join!(
         repeat(end, faults, async || pods.live(&busy).await),
         join_all(hung_probes),
-        repeat(end, faults, async || probe_at_once(client, &probed, size.probes).await),
+        repeat(end, faults, async || probe_at_once(client, &probed, size).await),
         repeat(end, faults, async || check_usage(client, &renamer, &busy).await),
     );
     faults.note(eventually(async || check_survivors(&crowd, size.processes)).await);
@@ -118,8 +121,9 @@ async fn time_out(client: &Client, id: &str, timings: &Timings) -> Result<()> {
     timings.time("ExecSync that times out after 1 s", probe).await
 }
 
-async fn probe_at_once(client: &Client, id: &str, count: u16) -> Result<()> {
-    let timeout = stretch(Duration::from_secs(1)).as_secs_f64().ceil() as i64;
+async fn probe_at_once(client: &Client, id: &str, size: Neighbours) -> Result<()> {
+    let count = size.probes;
+    let timeout = stretch(Duration::from_secs(size.probe_timeout)).as_secs_f64().ceil() as i64;
     let answers = join_all((0..count).map(|_| client.cri.exec_sync(id, &["true"], timeout))).await;
     let failed: Vec<_> = answers.iter().filter(|answer| !answer.as_ref().is_ok_and(|it| it.exit_code == 0)).collect();
     ensure!(failed.is_empty(), "{} of {count} probes of `true` failed, the first with {:?}", failed.len(), failed[0]);
