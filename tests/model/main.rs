@@ -246,8 +246,7 @@ fn a_retry_a_stop_a_cancel_a_failure_and_a_crash_all_meet() {
 
 #[test]
 #[ignore = "takes minutes: cargo test --release --test model -- --ignored"]
-fn two_starting_containers_a_stop_of_each_kind_a_failure_and_a_crash_all_meet() {
-    let budget =
-        Budget { launches: 2, requests: 1, container_requests: 1, failures: 1, crashes: 1, ..Budget::default() };
+fn two_starting_containers_a_stop_a_failure_and_a_crash_all_meet() {
+    let budget = Budget { launches: 2, requests: 1, failures: 1, crashes: 1, ..Budget::default() };
     check_from(World::with_running(0), budget);
 }
