@@ -27,6 +27,9 @@ const MOST_CHANGING_FOLDERS: usize = 64;
 const QUIET_RELISTINGS: usize = 32;
 /// A loop that only renames gets the folder's lock right after each listing, and wins most of the races.
 const MOST_RELISTINGS: usize = 2048;
+/// Listings and renames that queue for a folder's lock take turns, so each listing can come just after the entry has
+/// left. After a pause outside the queue, the entry is as likely to be in one folder as in the other.
+const RELISTING_PAUSE: Duration = Duration::from_micros(20);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Usage {
@@ -86,9 +89,13 @@ impl Scan {
         // A huge folder that keeps changing may only multiply the work by a few.
         let most_entries = 4 * self.entries_listed + 100_000;
         self.is_relisting = true;
-        let mut changing = std::mem::take(&mut self.changing);
+        let changing = std::mem::take(&mut self.changing);
+        if changing.is_empty() {
+            return Ok(());
+        }
         let mut quiet = 0;
         for _ in 0..relistings {
+            std::thread::sleep(RELISTING_PAUSE);
             for &(_, ref dir, inode) in &changing {
                 let subfolders = self.count_files(dir, inode)?;
                 self.descend(Level { dir: Some(dir.try_clone()?), inode, subfolders });
@@ -97,9 +104,6 @@ impl Scan {
             if quiet == QUIET_RELISTINGS || self.entries_listed > most_entries {
                 break;
             }
-            // A rename and a listing take turns at a folder's lock. In a fixed order, each listing could come just
-            // after the entry has left.
-            changing.reverse();
         }
         Ok(())
     }
@@ -282,33 +286,48 @@ mod tests {
         assert_eq!(usage(dir.path()).unwrap().inodes, 901);
     }
 
+    /// Measures 4 MiB at `here/below` while another thread moves `here` to `there` and back.
+    fn assert_counted_while_moving(here: &str, there: &str, below: &str) {
+        let dir = tempfile::tempdir().unwrap();
+        let here = dir.path().join(here);
+        let there = dir.path().join(there);
+        write_mib(&here.iter().chain(Path::new(below)).collect::<std::path::PathBuf>(), 4);
+        fs::create_dir(dir.path().join("y")).unwrap();
+        let is_over = AtomicBool::new(false);
+        let renames = AtomicU64::new(0);
+        let mut sizes = Vec::new();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_over.load(Relaxed) {
+                    fs::rename(&here, &there).and_then(|()| fs::rename(&there, &here)).unwrap();
+                    renames.fetch_add(1, Relaxed);
+                }
+            });
+            while sizes.len() < 50 || renames.load(Relaxed) < 1000 {
+                let (found, outcome) = usage_while_in_use(dir.path(), "work");
+                sizes.push(outcome.map(|()| found.bytes / MIB));
+            }
+            is_over.store(true, Relaxed);
+        });
+        assert!(sizes.iter().all(|size| *size == Ok(4)), "{here:?} to {there:?}: {sizes:?}");
+    }
+
     #[test]
     fn what_is_renamed_or_moved_without_pause_is_counted_once() {
-        let deep = "d/".repeat(2 * OPEN_DEPTH) + "file";
-        let cases = [("x/a", "x/b", "file"), ("x/a", "y/a", "file"), ("x/a", "y/a", &deep), ("x/a", "y/b", "")];
-        for (here, there, below) in cases {
-            let dir = tempfile::tempdir().unwrap();
-            let here = dir.path().join(here);
-            let there = dir.path().join(there);
-            write_mib(&here.iter().chain(Path::new(below)).collect::<std::path::PathBuf>(), 4);
-            fs::create_dir(dir.path().join("y")).unwrap();
-            let is_over = AtomicBool::new(false);
-            let renames = AtomicU64::new(0);
-            let mut sizes = Vec::new();
-            std::thread::scope(|scope| {
-                scope.spawn(|| {
-                    while !is_over.load(Relaxed) {
-                        fs::rename(&here, &there).and_then(|()| fs::rename(&there, &here)).unwrap();
-                        renames.fetch_add(1, Relaxed);
-                    }
-                });
-                while sizes.len() < 50 || renames.load(Relaxed) < 1000 {
-                    let (found, outcome) = usage_while_in_use(dir.path(), "work");
-                    sizes.push(outcome.map(|()| found.bytes / MIB));
-                }
-                is_over.store(true, Relaxed);
-            });
-            assert!(sizes.iter().all(|size| *size == Ok(4)), "{here:?} to {there:?}: {sizes:?}");
-        }
+        assert_counted_while_moving("x/a", "x/b", "file");
+        assert_counted_while_moving("x/a", "y/a", "file");
+        assert_counted_while_moving("x/a", "y/a", &("d/".repeat(2 * OPEN_DEPTH) + "file"));
+        assert_counted_while_moving("x/a", "y/b", "");
+    }
+
+    #[test]
+    fn what_is_moved_is_counted_when_the_scan_and_the_mover_take_turns() {
+        // Batch threads on one CPU switch when one of them waits for a folder's lock. The mover inherits both settings.
+        let thread = rustix::thread::gettid().as_raw_nonzero();
+        let cpu = rustix::thread::sched_getcpu();
+        let script = format!("taskset -pc {cpu} {thread} && chrt --batch -p 0 {thread}");
+        let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_counted_while_moving("x/a", "y/a", "file");
     }
 }
