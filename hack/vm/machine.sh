@@ -45,6 +45,9 @@ choose_accelerator() {
     elif grep -qwE 'vmx|svm' /proc/cpuinfo &&
         qemu-system-x86_64 -accel kvm -nodefaults -display none -S -monitor stdio <<<quit &>/dev/null; then
         accelerator=(-accel kvm -cpu host) time_factor=2
+    else
+        # Otherwise the kernel falls back to the HPET, and each reading of the clock is a system call to a device.
+        boot_flag+=" tsc=reliable"
     fi
     time_factor=${BELAY_TEST_TIME_FACTOR:-$time_factor}
     echo "Accelerator: ${accelerator[1]}. Time limits are stretched $time_factor times." >&2
@@ -87,7 +90,7 @@ boot() {
     fi
     rm -f "$results/status"
     : >"$results/output"
-    setpriv --pdeathsig KILL "${emulator[@]}" "${accelerator[@]}" -smp "${BELAY_VM_CPUS:-2}" -m 3G \
+    setpriv --pdeathsig KILL "${emulator[@]}" "${accelerator[@]}" -smp "${BELAY_VM_CPUS:-2}" -m "${memory:-3G}" \
         -nodefaults -display none -nic none -no-reboot -device virtio-rng-pci \
         -kernel "$image/kernel" -initrd "$image/initramfs" -serial "file:$results/console" \
         -append "root=/dev/vda rw console=$console quiet panic=-1 mitigations=off cryptomgr.notests $boot_flag" \
