@@ -90,7 +90,7 @@ boot() {
     fi
     rm -f "$results/status"
     : >"$results/output"
-    setpriv --pdeathsig KILL "${emulator[@]}" "${accelerator[@]}" -smp "${BELAY_VM_CPUS:-2}" -m "${memory:-3G}" \
+    setpriv --pdeathsig KILL "${emulator[@]}" "${accelerator[@]}" -smp "${BELAY_VM_CPUS:-2}" -m 3G \
         -nodefaults -display none -nic none -no-reboot -device virtio-rng-pci \
         -kernel "$image/kernel" -initrd "$image/initramfs" -serial "file:$results/console" \
         -append "root=/dev/vda rw console=$console quiet panic=-1 mitigations=off cryptomgr.notests $boot_flag" \
