@@ -15,6 +15,8 @@ use crate::host::{USER_NAMESPACES_SINCE, fs, mount};
 
 /// The first with `cgroup.kill`.
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
+/// kubelet keeps Secrets and tokens on a tmpfs.
+const ID_MAPPED_TMPFS_SINCE: (u32, u32) = (6, 3);
 
 pub fn kernel(version: (u32, u32)) -> Finding {
     let name = |(major, minor)| format!("Linux {major}.{minor}");
@@ -22,7 +24,10 @@ pub fn kernel(version: (u32, u32)) -> Finding {
     if version < OLDEST_KERNEL {
         failed(format!("{} is too old", name(version)), upgrade(OLDEST_KERNEL))
     } else if version < USER_NAMESPACES_SINCE {
-        warning(format!("{} cannot run pods with user namespaces", name(version)), upgrade(USER_NAMESPACES_SINCE))
+        warning(format!("{} cannot run pods with user namespaces", name(version)), upgrade(ID_MAPPED_TMPFS_SINCE))
+    } else if version < ID_MAPPED_TMPFS_SINCE {
+        let limit = "cannot give a Secret or a service account's token to a pod with a user namespace";
+        warning(format!("{} {limit}", name(version)), upgrade(ID_MAPPED_TMPFS_SINCE))
     } else {
         ok(name(version))
     }
@@ -102,8 +107,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_old_kernel_fails_and_one_without_id_mapped_layers_warns() {
-        let statuses = [(4, 19), (5, 13), (5, 14), (5, 18), (5, 19), (6, 1)].map(|version| kernel(version).status);
-        assert!(statuses == [Status::Failed, Status::Failed, Status::Warning, Status::Warning, Status::Ok, Status::Ok]);
+    fn an_old_kernel_fails_and_one_without_id_mapped_layers_or_tmpfs_warns() {
+        let all_are = |status, versions: &[_]| versions.iter().all(|&version| kernel(version).status == status);
+        assert!(all_are(Status::Failed, &[(4, 19), (5, 13)]));
+        assert!(all_are(Status::Warning, &[(5, 14), (5, 18), (5, 19), (6, 2)]));
+        assert!(all_are(Status::Ok, &[(6, 3), (7, 0)]));
     }
 }
