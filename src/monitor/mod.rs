@@ -10,6 +10,7 @@ mod daemon;
 mod descendants;
 mod exec;
 mod gvisor;
+mod hook;
 mod log;
 pub mod protocol;
 mod relay;
@@ -28,10 +29,13 @@ use crate::host::channel::{self, Packet};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// With this argument, the monitor is the first process of a gVisor pod.
 pub const PAUSE: &str = "pause";
+/// With this argument, it runs the OCI hook that the next ones describe.
+pub const HOOK: &str = "hook";
 
 pub fn main() -> ExitCode {
     match std::env::args_os().nth(1).as_ref().and_then(|argument| argument.to_str()) {
         Some(PAUSE) => sandbox::pause(),
+        Some(HOOK) => return hook::exec(std::env::args_os().skip(2)),
         Some("--version") => {
             println!("belay-monitor {VERSION}");
             return ExitCode::SUCCESS;

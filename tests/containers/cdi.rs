@@ -6,10 +6,11 @@ use belay_lab::api::{CdiDevice, ContainerConfig, Int64Value};
 use belay_lab::prelude::*;
 use belay_lab::process::{Process, write_executable};
 
-use crate::rig::{Rig, idle, script};
+use crate::rig::{Rig, idle, in_user_namespace, script};
 
 with_each_runtime!(
     every_kind_of_edit_applies_and_a_specs_own_edits_once,
+    a_hook_may_read_the_state_or_end_without_it,
     a_hook_that_hangs_ends_with_a_stop_and_one_that_fails_is_named,
 );
 
@@ -75,6 +76,31 @@ containerEdits:
     Ok(())
 }
 
+async fn a_hook_may_read_the_state_or_end_without_it(rig: &mut Rig<'_>) -> Result<()> {
+    const NAMES: [&str; 5] = ["prestart", "createRuntime", "createContainer", "poststart", "poststop"];
+    let dir = rig.volume("chmod 777 .").await?;
+    let pair = |name| {
+        let reader = json!({"hookName": name, "path": "/bin/sh", "args": ["named", "-c", "cat >$OUT$0"],
+            "env": [format!("OUT={}/{name}-", dir.display())]});
+        [json!({"hookName": name, "path": "/bin/true"}), reader]
+    };
+    write_spec("/etc/cdi/hook.json", spec("vendor.test/hook", json!({"hooks": NAMES.map(pair).concat()})))?;
+    // The state holds this name, and so overfills a pipe: the runtime's write cannot finish before `true` has ended.
+    let image = "x".repeat(100_000);
+    let config = with_device(script("true"), "vendor.test/hook=0")
+        .with(|config| config.image.get_or_insert_default().user_specified_image = image.clone());
+    for pod in [pod("plain").host_network(), in_user_namespace(pod("mapped"))] {
+        rig.pod_of(pod).await?.output(&config).await?;
+        for name in NAMES {
+            let file = dir.join(format!("{name}-named"));
+            let state: Value = serde_json::from_slice(&fs::read(&file).context(name)?)?;
+            ensure!(state["annotations"]["io.kubernetes.cri.image-name"] == image, "{name} got another state");
+            fs::remove_file(file)?;
+        }
+    }
+    Ok(())
+}
+
 async fn a_hook_that_hangs_ends_with_a_stop_and_one_that_fails_is_named(rig: &mut Rig<'_>) -> Result<()> {
     let web = rig.pod().await?;
     let program = rig.node.dir.join("hook");
@@ -96,7 +122,24 @@ async fn a_hook_that_hangs_ends_with_a_stop_and_one_that_fails_is_named(rig: &mu
         ensure!(!is_hanging(), "the {name} hook lives on");
     }
     install("createRuntime", "exit 9")?;
-    web.attempt(&with_device(idle("app"), "vendor.test/hook=0")).await.failed(&["hook", "9"]).map(drop)
+    let app = with_device(idle("app"), "vendor.test/hook=0");
+    web.attempt(&app).await.failed(&["hook", " 9"])?;
+    fs::remove_file(&program)?;
+    web.attempt(&app).await.failed(&["hook", " 127"]).map(drop)
+}
+
+#[test]
+fn hooks_run_under_gvisor_too() {
+    crate::rig::test_in_gvisor(async |rig| {
+        let ran = rig.volume("true").await?.join("ran");
+        // Debian 12's runsc leaves out `createContainer`.
+        let names = ["prestart", "createRuntime", "poststart", "poststop"];
+        let hook = |name| json!({"hookName": name, "path": "/bin/sh", "args": ["sh", "-c", "echo $0 >>$1", name, ran]});
+        write_spec("/etc/cdi/hook.json", spec("vendor.test/hook", json!({"hooks": names.map(hook)})))?;
+        rig.pod_of(pod("web")).await?.output(&with_device(script("true"), "vendor.test/hook=0")).await?;
+        assert_eq!(Vec::from_iter(fs::read_to_string(ran)?.lines()), names);
+        Ok(())
+    });
 }
 
 #[test]

@@ -4,18 +4,13 @@ use std::collections::HashMap;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use nix::sys::stat::{major, minor};
-use oci_spec::runtime::{
-    Hook as OciHook, Hooks, LinuxDevice, LinuxDeviceCgroupBuilder, LinuxDeviceType, LinuxNetDevice, Mount, Spec, User,
-};
+use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroupBuilder, LinuxDeviceType, LinuxNetDevice, Mount, Spec, User};
 
 use super::mounts::entry;
 use crate::bail;
 use crate::base::api::LinuxContainerUser;
 use crate::base::error::{Context, Result};
-use crate::cdi::{DeviceNode, Edits, Hook, HookName};
-
-/// These hooks run in the teardown, which no stop can cut short.
-const LONGEST_POSTSTOP_SECONDS: i64 = 10;
+use crate::cdi::{DeviceNode, Edits};
 
 pub fn add_groups(edits: &Edits, user: &mut LinuxContainerUser) {
     // CDI never grants root's group.
@@ -41,7 +36,7 @@ pub fn mounts(edits: &Edits) -> Result<Vec<Mount>> {
     Ok(mounts)
 }
 
-/// All but the groups and the mounts. A device's variable or node replaces the request's. Blocks.
+/// All but the groups, the mounts and the hooks. A device's variable or node replaces the request's. Blocks.
 pub fn apply(edits: &Edits, spec: &mut Spec) -> Result<()> {
     let process = spec.process_mut().get_or_insert_default();
     let environment = process.env_mut().get_or_insert_default();
@@ -71,7 +66,6 @@ pub fn apply(edits: &Edits, spec: &mut Spec) -> Result<()> {
     });
     linux.set_net_devices(Some(HashMap::from_iter(interfaces)).filter(|interfaces| !interfaces.is_empty()));
     linux.set_intel_rdt(edits.intel_rdt.clone());
-    spec.set_hooks((!edits.hooks.is_empty()).then(|| hooks(&edits.hooks)));
     Ok(())
 }
 
@@ -96,31 +90,4 @@ fn describe(node: &DeviceNode, user: &User) -> Result<LinuxDevice> {
         device.set_file_mode(device.file_mode().or(Some(file.mode() & 0o777)));
     }
     Ok(device)
-}
-
-fn hooks(all: &[Hook]) -> Hooks {
-    let named = |name: HookName| {
-        let convert = |hook: &Hook| {
-            let mut timeout = hook.timeout.filter(|&seconds| seconds > 0);
-            if name == HookName::Poststop {
-                timeout = Some(timeout.unwrap_or(i64::MAX).min(LONGEST_POSTSTOP_SECONDS));
-            }
-            let mut converted = OciHook::default();
-            converted.set_path(hook.path.clone().into()).set_args(hook.args.clone()).set_env(hook.env.clone());
-            converted.set_timeout(timeout);
-            converted
-        };
-        Some(Vec::from_iter(all.iter().filter(|hook| hook.hook_name == name).map(convert))).filter(|it| !it.is_empty())
-    };
-    let mut hooks = Hooks::default();
-    // The OCI has deprecated this one, and CDI has not.
-    #[allow(deprecated)]
-    hooks.set_prestart(named(HookName::Prestart));
-    hooks
-        .set_create_runtime(named(HookName::CreateRuntime))
-        .set_create_container(named(HookName::CreateContainer))
-        .set_start_container(named(HookName::StartContainer))
-        .set_poststart(named(HookName::Poststart))
-        .set_poststop(named(HookName::Poststop));
-    hooks
 }

@@ -7,6 +7,7 @@ mod capabilities;
 mod cdi;
 mod declared_volumes;
 mod devices;
+mod hooks;
 mod mounts;
 mod namespaces;
 mod process;
@@ -108,6 +109,7 @@ pub fn build(
     spec.set_hostname(None);
     scope::annotate(&mut spec, &node.cgroups);
     cdi::apply(cdi, &mut spec).context("CDI")?;
+    spec.set_hooks(hooks::prepare(&cdi.hooks, &node.monitor, bundle).context("CDI hooks")?);
     Ok(Built { spec, user, volumes })
 }
 
