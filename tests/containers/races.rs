@@ -100,7 +100,8 @@ async fn a_failing_container_that_is_stopped_as_it_starts_never_reports_success(
         let status = rig.container_status(&id).await?;
         if status.state() == ContainerExited {
             let ending = (status.exit_code, &*status.reason);
-            assert!(matches!(ending, (1 | 137, "Error") | (137, "ContainerStatusUnknown")), "{status:?}");
+            // A stop signal that reaches runc's own process, before it has become the command, ends it with 2.
+            assert!(matches!(ending, (1 | 2 | 137, "Error") | (137, "ContainerStatusUnknown")), "{status:?}");
             assert!([1, status.created_at, status.started_at, status.finished_at].is_sorted(), "{status:?}");
             rig.stop(&pod.id).await?;
             assert_eq!(rig.container_status(&id).await?, status);
