@@ -111,17 +111,20 @@ fn pulls_that_are_redirected_to_a_host_name_all_finish_and_give_their_memory_bac
 fn downloads_that_stall_after_a_fast_start_leave_a_healthy_pull_its_way_through_the_disk() {
     on_node(async |node| {
         let (belay, registry) = start(node).await?;
-        let images: Vec<_> = (0..20).map(|index| numbered(index, 100_000)).collect();
         let stall = registry.on("/stalled- /blobs/", Fault::Stall(70_000));
-        let push = |(index, image)| registry.push(&format!("stalled-{index}"), image);
-        let pulls: Vec<_> = images.iter().enumerate().map(push).map(|name| belay.pull(&name)).collect();
-        eventually(async || {
+        let saved = || {
             let is_on_disk = |name: &&String| belay.root.join(format!("images/downloads/{name}/0")).exists();
-            let saved = stored(&belay, "downloads")?.iter().filter(is_on_disk).count();
-            ensure!(saved >= 60 && stored(&belay, "scratch")?.len() == 32, "a thread is still free");
-            Ok(())
-        })
-        .await?;
+            stored(&belay, "downloads").map(|names| names.iter().filter(is_on_disk).count())
+        };
+        // On a busy machine not every start counts as fast, so pulls are added until all 32 threads are taken.
+        let (mut images, mut pulls) = (Vec::new(), Vec::new());
+        while saved()? < 60 || stored(&belay, "scratch")?.len() != 32 {
+            ensure!(pulls.len() < 200, "a thread is still free");
+            let (image, before) = (numbered(pulls.len(), 100_000), saved()?);
+            pulls.push(belay.pull(&registry.push(&format!("stalled-{}", pulls.len()), &image)));
+            images.push(image);
+            eventually(async || (saved()? >= before + 3).then_some(()).context("its layers have not begun")).await?;
+        }
         let healthy = small(&["a"]);
         belay.pull(&registry.push("healthy", &healthy)).await?;
         assert!(layer_file(&belay, &healthy, 0, "a")? == data("a"));
