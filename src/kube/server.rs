@@ -138,7 +138,8 @@ impl Server {
         Ok(user.and_then(|user| user.strip_prefix(NODE_USER_PREFIX)).map(String::from))
     }
 
-    /// Updates the Event of this name, or creates it if it is new or has expired.
+    /// Updates the Event of this name, or creates it if it is new or has expired. A deleted namespace takes no
+    /// Events, which is no fault.
     pub async fn save_event(&self, namespace: &str, name: &str, event: &Value, is_new: bool) -> Result<()> {
         let events = format!("/api/v1/namespaces/{namespace}/events");
         let body = event.to_string().into_bytes();
@@ -147,12 +148,19 @@ impl Server {
                 let patch = Request::patch(format!("{events}/{name}")).header(CONTENT_TYPE, MERGE_PATCH);
                 match self.ask::<Value>(patch.body(body.clone())?).await {
                     Err(Error { kind: Kind::NotFound, .. }) => {}
-                    answer => return answer,
+                    answer => return answer.map(drop),
                 }
             }
-            self.ask(Request::post(&events).header(CONTENT_TYPE, JSON).body(body)?).await
+            let post = Request::post(&events).header(CONTENT_TYPE, JSON).body(body)?;
+            bounded(async {
+                match self.client.request_text(post).await {
+                    Err(kube::Error::Api(status)) if is_namespace_deleted(&status) => Ok(()),
+                    answer => answer.map(drop).map_err(classify),
+                }
+            })
+            .await
         };
-        save.await.map(drop).with_context(|| format!("post to {}", self.url))
+        save.await.with_context(|| format!("post to {}", self.url))
     }
 
     /// False if the server does not say. An error if the node is known to be another machine, which is what a
@@ -197,6 +205,13 @@ impl Server {
         }
         problem.within(format_args!("ask {} for the pods of node {:?}", self.url, self.node_name))
     }
+}
+
+fn is_namespace_deleted(status: &kube::core::Status) -> bool {
+    status.details.as_ref().is_some_and(|details| {
+        let is_gone = status.reason == "NotFound" && details.kind == "namespaces";
+        is_gone || details.causes.iter().any(|cause| cause.reason == "NamespaceTerminating")
+    })
 }
 
 fn get(url: &str, accept: &str) -> Result<Request<Vec<u8>>> {

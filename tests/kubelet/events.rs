@@ -13,7 +13,12 @@ fn events_say_what_a_pod_waits_for() {
         node.cni.install(&Network::bridge("lab", "10.88.0.0/16").gated())?;
         let stage = &Stage::start_with(node, node.launcher().gated_oci_runtime()?, json!({})).await?;
         scenario!(a_healthy_pod_gets_no_event(stage))?;
-        side_by_side!(stage; each_wait_is_named, a_mirror_pod_shows_them_too, a_failing_del_is_one_event)
+        side_by_side!(stage;
+            each_wait_is_named,
+            a_mirror_pod_shows_them_too,
+            a_failing_del_is_one_event,
+            a_deleted_namespace_is_no_fault,
+        )
     });
 }
 
@@ -81,6 +86,41 @@ async fn a_mirror_pod_shows_them_too(stage: &Stage<'_>) -> Result<()> {
     let described = stage.cluster.kubectl(&format!("describe pod {}", pod.name)).await?;
     ensure!(described.contains("s for CNI ADD (gated-bridge)"), "{described}");
     Ok(())
+}
+
+/// No controller runs here, so a namespace stays Terminating until its finalizer is taken off.
+async fn a_deleted_namespace_is_no_fault(stage: &Stage<'_>) -> Result<()> {
+    let cluster = &stage.cluster;
+    for (namespace, refusal) in [("terminating", "being terminated"), ("gone", "not found")] {
+        cluster.kubectl(&format!("create namespace {namespace}")).await?;
+        let mut add = stage.node.cni.hold_add_of(namespace);
+        let mut manifest = stage.pod(namespace).0;
+        manifest["metadata"]["namespace"] = namespace.into();
+        let path = format!("/api/v1/namespaces/{namespace}");
+        cluster.post(&format!("{path}/pods"), &manifest).await?;
+        add.reached().await?;
+        cluster.delete(&path).await?;
+        if namespace == "gone" {
+            let bare = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}});
+            cluster.kubectl(&format!("replace --raw {path}/finalize -f - <<<'{bare}'")).await?;
+        }
+        eventually(async || {
+            let answer = cluster.post(&format!("{path}/secrets"), &json!({"metadata": {"generateName": "a"}})).await;
+            ensure!(answer.is_err_and(|error| error.to_string().contains(refusal)), "{namespace} takes new objects");
+            Ok(())
+        })
+        .await?;
+        cluster.delete(&format!("{path}/pods/{namespace}")).await?;
+        eventually(async || {
+            let is_post = |request: &Value| request["requestURI"] == format!("{path}/events");
+            same(cluster.requests_by("belay/")?.iter().any(is_post), true)
+        })
+        .await?;
+    }
+    // Events are sent in order, so this one shows that the others have had their answers.
+    stage.stuck(Wait::Add, stage.pod("later")).await?.delete().await?;
+    event(stage, "later", "Aborted", "pod was deleted").await?;
+    same(stage.belay.log().lines().find(|line| line.contains("posting Events")), None)
 }
 
 async fn a_failing_del_is_one_event(stage: &Stage<'_>) -> Result<()> {
