@@ -2,6 +2,7 @@
 
 pub mod admin;
 pub mod api;
+pub mod connect;
 pub mod error;
 pub mod failpoint;
 pub mod id;

@@ -6,15 +6,19 @@ use std::time::Duration;
 use futures_util::{FutureExt, TryFutureExt};
 use hyper::Uri;
 use hyper::header::{HeaderValue, USER_AGENT};
+use hyper_openssl::client::legacy::{HttpsLayer, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioExecutor;
 use kube::client::{AuthError, ConfigExt};
+use openssl::ssl::{SslVerifyMode, SslVersion};
+use openssl::x509::verify::X509VerifyFlags;
 use tokio::sync::Mutex;
-use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
+use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
 
 use super::kubeconfig::Kubeconfig;
+use crate::base::connect::set_server_name;
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::text::excerpt;
 use crate::format_err;
@@ -60,16 +64,17 @@ fn build(path: &Path) -> Result<(kube::Client, String)> {
     tcp.set_keepalive(Some(KEEPALIVE));
     tcp.set_keepalive_interval(Some(KEEPALIVE));
     tcp.set_keepalive_retries(Some(3));
+    let tls = tls(&config)?;
     // As in kubelet, an https proxy is checked against the cluster's authority.
-    let to_proxy = config.rustls_https_connector_with_connector(tcp.clone())?;
+    let to_proxy = tls.layer(tcp.clone());
     let open = service_fn(move |server: Uri| match &proxy {
-        None => tcp.clone().oneshot(server).ok_into().err_into::<BoxError>().boxed(),
+        None => tcp.clone().oneshot(server).map_ok(MaybeHttpsStream::Http).err_into::<BoxError>().boxed(),
         Some(proxy) if proxy.uri().scheme_str().is_some_and(|scheme| scheme.starts_with("socks5")) => {
             let mut tunnel = SocksV5::new(proxy.uri().clone(), tcp.clone());
             if let Some((user, password)) = proxy.raw_auth() {
                 tunnel = tunnel.with_auth(user.into(), password.into());
             }
-            tunnel.oneshot(server).ok_into().err_into().boxed()
+            tunnel.oneshot(server).map_ok(MaybeHttpsStream::Http).err_into().boxed()
         }
         Some(proxy) => {
             let mut tunnel = Tunnel::new(proxy.uri().clone(), to_proxy.clone());
@@ -79,7 +84,7 @@ fn build(path: &Path) -> Result<(kube::Client, String)> {
             tunnel.oneshot(server).err_into().boxed()
         }
     });
-    let https = config.rustls_https_connector_with_connector(open)?;
+    let https = tls.layer(open);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer().map_err(classify)?)
@@ -87,6 +92,24 @@ fn build(path: &Path) -> Result<(kube::Client, String)> {
         .map_err(BoxError::from)
         .service(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(https));
     Ok((kube::Client::new(service, ""), config.cluster_url.to_string()))
+}
+
+/// kube's own connector refuses a server at an IPv6 address, and an authority that is not a root. kubelet takes both.
+fn tls(config: &kube::Config) -> Result<HttpsLayer> {
+    let mut context = config.openssl_ssl_connector_builder()?;
+    context.set_min_proto_version(Some(SslVersion::TLS1_2))?;
+    context.verify_param_mut().set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;
+    if config.accept_invalid_certs {
+        context.set_verify(SslVerifyMode::NONE);
+    }
+    let name = config.tls_server_name.clone().filter(|name| !name.is_empty());
+    let mut layer = HttpsLayer::with_connector(context)?;
+    layer.set_callback(move |ssl, server| {
+        ssl.set_use_server_name_indication(false);
+        ssl.set_verify_hostname(false);
+        set_server_name(ssl, name.as_deref().or(server.host()).unwrap_or_default()).map(drop)
+    });
+    Ok(layer)
 }
 
 /// kube's own choice falls back on `HTTPS_PROXY`, which in belay's environment is meant for registries.

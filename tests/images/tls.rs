@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 
+use belay_lab::daemon::belay_binary;
 use belay_lab::prelude::*;
 use belay_lab::registry::{Scheme, login};
 use hyper_openssl::SslStream;
@@ -135,6 +136,57 @@ fn a_bad_server_certificate_is_refused_in_plain_words() {
                 .await?
                 .refused(Code::Unavailable, &[cause])
                 .context(recipe)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_systems_authorities_are_read_afresh_from_files_of_any_name() {
+    on_node(async |node| {
+        let trusted = node.dir.join("trusted");
+        let belay = node.launcher().env("SSL_CERT_DIR", format!("/absent:{}", trusted.display())).start().await?;
+        let recipe = r#"issue server ca "$EC" $SAN"#;
+        pull_with(node, &belay, recipe, "").await?.refused(Code::Unavailable, &["not trusted"])?;
+        pull_with(node, &belay, &format!("install -D ca.crt {trusted:?}/ours"), "").await??;
+        Ok(())
+    })
+}
+
+/// A registry stands in for the API server, so a handshake that succeeds leads to an HTTP status.
+#[test]
+fn the_api_servers_certificate_is_checked_as_kubelet_checks_it() {
+    const ANSWERED: &str = "for the pods of node \"a\": status ";
+    on_node(async |node| {
+        let registry = Registry::start(node).await?;
+        let recipe = r#"self_signed other; issue middle ca "$EC" basicConstraints=CA:TRUE
+            issue server middle "$EC" $SAN,IP:::ffff:127.0.0.1; cat middle.crt >>server.crt"#;
+        let dir = make(node, recipe).await?;
+        let port = serve_tls(&registry, &dir, 0).await?;
+        let trusting = |name: &str| json!({"certificate-authority": dir.join(name)});
+        let naming = |name: &str| json!({"certificate-authority": dir.join("ca.crt"), "tls-server-name": name});
+        for (host, mut cluster, outcome) in [
+            ("shop.test", trusting("ca.crt"), ANSWERED),
+            ("shop.test", trusting("middle.crt"), ANSWERED),
+            ("[::ffff:127.0.0.1]", trusting("ca.crt"), ANSWERED),
+            ("127.0.0.1", naming("shop.test"), ANSWERED),
+            ("localhost", json!({"insecure-skip-tls-verify": true}), ANSWERED),
+            ("shop.test", trusting("other.crt"), "unable to get local issuer certificate"),
+            ("shop.test", json!({}), "unable to get local issuer certificate"),
+            ("shop.test", naming("other.test"), "hostname mismatch"),
+            ("localhost", trusting("ca.crt"), "hostname mismatch"),
+            ("127.0.0.1", trusting("ca.crt"), "IP address mismatch"),
+        ] {
+            cluster["server"] = format!("https://{host}:{port}").into();
+            let kubeconfig = json!({
+                "current-context": "lab",
+                "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
+                "clusters": [{"name": "lab", "cluster": cluster}],
+            });
+            fs::write("/run/lab.conf", kubeconfig.to_string())?;
+            let doctor = format!("{:?} doctor --kubeconfig /run/lab.conf --node-name a || true", belay_binary());
+            let report = sh(doctor).await?;
+            ensure!(report.contains(outcome), "{cluster}: {report}");
         }
         Ok(())
     })

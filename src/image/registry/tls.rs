@@ -1,7 +1,8 @@
 //! TLS with a registry. This is OpenSSL, set up to take what Go takes too, because private registries have certificates
 //! of every age and recipe.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -10,10 +11,11 @@ use openssl::pkey::PKey;
 use openssl::ssl::{
     Ssl, SslContext, SslContextBuilder, SslMethod, SslMode, SslOptions, SslRef, SslVerifyMode, SslVersion,
 };
-use openssl::x509::verify::{X509CheckFlags, X509VerifyFlags};
+use openssl::x509::verify::X509VerifyFlags;
 use openssl::x509::{X509, X509StoreContextRef};
 
 use super::hosts::{LARGEST_FILE, Tls};
+use crate::base::connect::set_server_name;
 use crate::base::error::{Context, Error, Result};
 use crate::base::{lock, text};
 use crate::host::fs;
@@ -64,15 +66,8 @@ impl Config {
 
     /// For one connection. `host` is as a URL has it.
     pub fn session(&self, host: &str, verifies: bool) -> Result<Ssl> {
-        let name = host.trim_matches(['[', ']', '.']).to_owned();
         let mut ssl = Ssl::new(&self.context)?;
-        ssl.param_mut().set_hostflags(X509CheckFlags::NO_PARTIAL_WILDCARDS);
-        if let Ok(address) = name.parse::<IpAddr>() {
-            ssl.param_mut().set_ip(address)?;
-        } else {
-            ssl.set_hostname(&name)?;
-            ssl.param_mut().set_host(&name)?;
-        }
+        let name = set_server_name(&mut ssl, host)?.to_owned();
         if verifies {
             let authorities = self.authorities.clone();
             let verify =
@@ -101,14 +96,33 @@ fn go_accepts(check: &X509StoreContextRef, name: &str, authorities: &[X509]) -> 
 
 /// Read afresh, but decoded only when they have changed: OpenSSL 3 is slow to decode a certificate.
 fn system_authorities() -> Vec<X509> {
-    static LAST: Mutex<(Vec<Vec<u8>>, Vec<X509>)> = Mutex::new((Vec::new(), Vec::new()));
-    let current: Vec<_> = rustls_native_certs::load_native_certs().certs.iter().map(|der| der.to_vec()).collect();
+    static LAST: Mutex<(BTreeSet<String>, Vec<X509>)> = Mutex::new((BTreeSet::new(), Vec::new()));
+    let texts = system_authority_files().into_iter().filter_map(|file| std::fs::read(file).ok());
+    let current: BTreeSet<_> = texts.flat_map(|text| pem_blocks(&String::from_utf8_lossy(&text))).collect();
     let (encoded, decoded) = &mut *lock(&LAST);
     if *encoded != current {
-        *decoded = current.iter().filter_map(|der| X509::from_der(der).ok()).collect();
+        *decoded = current.iter().filter_map(|block| X509::from_pem(block.as_bytes()).ok()).collect();
         *encoded = current;
     }
     decoded.clone()
+}
+
+/// OpenSSL's own lookup would decode the bundle for each pull, and see only the files that are named by their hash.
+fn system_authority_files() -> Vec<PathBuf> {
+    let (bundle, dirs) = match (env::var_os("SSL_CERT_FILE"), env::var_os("SSL_CERT_DIR").unwrap_or_default()) {
+        (None, dirs) if dirs.is_empty() => {
+            let found = openssl_probe::probe();
+            (found.cert_file, found.cert_dir)
+        }
+        (bundle, dirs) => (bundle.map(PathBuf::from), env::split_paths(&dirs).collect()),
+    };
+    let entries = dirs.iter().flat_map(std::fs::read_dir).flatten().flatten();
+    bundle.into_iter().chain(entries.map(|entry| entry.path()).filter(|path| path.is_file())).collect()
+}
+
+fn pem_blocks(text: &str) -> Vec<String> {
+    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+    text.split(BEGIN).skip(1).map(|block| format!("{BEGIN}{block}")).collect()
 }
 
 fn read_pem(file: &Path) -> Result<String> {
@@ -117,9 +131,8 @@ fn read_pem(file: &Path) -> Result<String> {
 
 /// Like Go, this passes over a damaged certificate in a bundle.
 fn certificates(file: &Path) -> Result<Vec<X509>> {
-    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
-    let decode = |block: &str| X509::from_pem(format!("{BEGIN}{block}").as_bytes()).ok();
-    let found: Vec<_> = read_pem(file)?.split(BEGIN).skip(1).filter_map(decode).collect();
+    let decode = |block: &String| X509::from_pem(block.as_bytes()).ok();
+    let found: Vec<_> = pem_blocks(&read_pem(file)?).iter().filter_map(decode).collect();
     ensure!(!found.is_empty(), Invalid, "{} holds no PEM certificate", file.display());
     Ok(found)
 }
