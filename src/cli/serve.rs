@@ -28,6 +28,7 @@ use crate::{cadvisor, cri, ensure, image, kube, monitor, stream};
 /// For teardowns under way at shutdown. What is left then is finished at the next start.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
+const THREAD_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub fn ensure_root() -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), Denied, "only root may run the daemon; run this again with sudo");
@@ -50,12 +51,7 @@ pub fn serve(settings: Settings) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 
-    // The work is in system calls and child processes, which run on blocking threads. More workers would only idle.
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
-        .enable_all()
-        .build()
-        .context("starting threads")?;
+    let runtime = host::threads::start_runtime("pods", THREAD_IDLE_TIMEOUT)?;
     let served = runtime.block_on(run(config, as_toml));
     // Whatever a blocking thread is in the middle of, a crash could have interrupted as well.
     runtime.shutdown_background();

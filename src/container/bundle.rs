@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -20,6 +21,7 @@ use crate::host::fs;
 use crate::host::mount::Detached;
 use crate::host::namespace::Namespace;
 use crate::host::process::Identity;
+use crate::monitor::protocol::SHARED_COPIES_FILE;
 
 pub const SPEC_FILE: &str = "config.json";
 /// The request, for `crictl inspect`.
@@ -61,8 +63,12 @@ impl Container {
         }
         // A gVisor container's work is done in its pod's cgroup.
         let cgroup = (!self.is_gvisor()).then(|| self.record.cgroup.oci_path(&self.id));
-        let spec::Built { spec, user, volumes } = spec::build(&self.node, plan, mount_sources, cdi, &bundle, cgroup)?;
+        let spec::Built { spec, user, volumes, shared_copies } =
+            spec::build(&self.node, plan, mount_sources, cdi, &bundle, cgroup)?;
         save_spec(&bundle, &spec)?;
+        if !shared_copies.is_empty() {
+            fs::write_for(&bundle.join(SHARED_COPIES_FILE), serde_json::to_vec(&shared_copies)?, 0o600, None)?;
+        }
         fs::write_for(&bundle.join(CRI_CONFIG_FILE), serde_json::to_vec(&plan.config)?, 0o600, None)?;
         let copy = (!volumes.is_empty()).then(|| self.make_volumes(plan, &user, volumes)).transpose()?;
         Ok((user, copy))
@@ -114,4 +120,15 @@ pub fn load_process(bundle: &Path) -> Result<oci_spec::runtime::Process> {
         process: oci_spec::runtime::Process,
     }
     load_spec(bundle).map(|Spec { process }| process)
+}
+
+/// How long the hooks that the OCI runtime's `delete` runs may take together.
+pub fn poststop_timeout(bundle: &Path) -> Result<Duration> {
+    #[derive(serde::Deserialize)]
+    struct Spec {
+        hooks: Option<oci_spec::runtime::Hooks>,
+    }
+    let Spec { hooks } = load_spec(bundle)?;
+    let seconds = hooks.iter().flat_map(|hooks| hooks.poststop().iter().flatten()).filter_map(|hook| hook.timeout());
+    Ok(Duration::from_secs(seconds.map(i64::unsigned_abs).sum()))
 }

@@ -1,5 +1,6 @@
 //! The steps of CreateContainer, and their releases. None of them starts a process of the container.
 
+use super::handle::Container;
 use super::record::Note;
 use super::spec::apparmor;
 use super::state::State;
@@ -16,7 +17,10 @@ impl State {
     }
 
     pub(super) async fn remove_record(&mut self) -> Result<()> {
-        self.container.blocking(|container| container.file().remove()).await
+        let remove = |container: &Container| {
+            container.progress_files().remove_fallback().and_then(|()| container.file().remove())
+        };
+        self.container.blocking(remove).await
     }
 
     pub(super) async fn make_writable_layer(&mut self) -> Result<()> {

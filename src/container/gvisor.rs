@@ -14,7 +14,7 @@ use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::id::random;
 use crate::ensure;
 use crate::host::call::Call;
-use crate::host::cgroup::{Leaf, Tracker, Usage, kill_members};
+use crate::host::cgroup::{Leaf, Tracker, Usage, kill_members, members};
 use crate::host::now;
 
 /// gVisor answers within milliseconds unless it is stuck.
@@ -40,16 +40,18 @@ impl Container {
         }
     }
 
-    /// Ends the container in whatever state a killed runsc has left it. Its monitor must be dead.
+    /// Ends the container in whatever state a killed runsc has left it. Its monitor must be dead. This also follows an
+    /// exit and a restart of the daemon, so a failure is retried and costs the pod's other containers nothing.
     pub(super) async fn destroy_in_gvisor(self: &Arc<Self>) -> Result<()> {
-        // The folder goes with gVisor, and a call would make it again.
-        if !self.record.runtime.root.exists() {
-            return Ok(());
+        // runsc's folder goes with gVisor, and a call would make it again.
+        let has_sentry = self.blocking(|this| {
+            let sentry = this.node.cgroups.members_dir(&this.sentry_cgroup());
+            Ok(this.record.runtime.root.try_exists()? && !members(&sentry)?.is_empty())
+        });
+        if has_sentry.await? {
+            self.run_runsc(&["delete", "--force", &self.id], self.tracker(), None).await?;
         }
-        match self.run_runsc(&["delete", "--force", &self.id], self.tracker(), None).await {
-            Ok(_) => Ok(()),
-            Err(error) => self.kill_sentry(error).await,
-        }
+        Ok(())
     }
 
     /// This ends the whole pod, but no process may outlive a stop.

@@ -21,6 +21,7 @@ use crate::format_err;
 use crate::host::cgroup::Tracker;
 use crate::host::record::RecordFile;
 use crate::lifecycle::progress::{Progress, Run};
+use crate::monitor::progress::ProgressFiles;
 use crate::node::Node;
 
 /// More would compete for the container's CPU time with the commands that have started, and make those time out. It is
@@ -67,6 +68,12 @@ impl Container {
         self.status.borrow().progress
     }
 
+    /// Resolves once it is ending and none of its processes is left. The rest of its teardown may take longer.
+    pub async fn processes_ended(&self) {
+        self.token.cancelled().await;
+        let _ = self.status.clone().wait_for(|status| !status.may_have_processes).await;
+    }
+
     pub fn latest_action(&self) -> String {
         self.status.borrow().action.to_string()
     }
@@ -104,6 +111,10 @@ impl Container {
 
     pub(super) fn file(&self) -> RecordFile {
         RecordFile::new(&self.node.layout.container_records(), &self.id)
+    }
+
+    pub(super) fn progress_files(&self) -> ProgressFiles {
+        ProgressFiles::new(self.file(), &self.bundle())
     }
 
     pub(super) fn layer_dir(&self) -> PathBuf {

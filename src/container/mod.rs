@@ -26,6 +26,7 @@ mod spec;
 mod state;
 pub mod stats;
 pub mod steps;
+mod teardown_limit;
 mod volumes;
 
 pub use self::exec::Exec;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::libc;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tracing::{Instrument, info, warn};
 
 use super::bundle::load_process;
 use super::handle::{Container, Status};
@@ -17,7 +17,7 @@ use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::retry::back_off;
 use crate::host::call::GRACE;
 use crate::host::cgroup::kill_members;
-use crate::host::process::{Identity, Process};
+use crate::host::process::{Identity, Process, wait_for_end};
 use crate::host::{blocking, now};
 use crate::lifecycle::progress::{Ending, Exit, Progress, Run};
 use crate::monitor::client::Monitor;
@@ -70,18 +70,19 @@ impl State {
                 self.container.blocking(move |container| container.read_exit_or_kill(ending, failure.message)).await?;
             exited.publish(&self.status);
         }
+        self.container.move_exit_to_record_later();
         Ok(())
     }
 
     pub(super) async fn start_process(&mut self) -> Result<()> {
         match self.launch_monitor().await {
-            Ok((run, monitor)) => self.unwatched = Some((run, monitor.into_process())),
+            Ok(run) => self.unwatched = Some(run),
             Err(error) => return Err(self.name_the_command(error).await),
         }
         Ok(())
     }
 
-    async fn launch_monitor(&mut self) -> Result<(Run, Monitor)> {
+    async fn launch_monitor(&mut self) -> Result<Run> {
         let Container { id, record, node, token, .. } = &*self.container;
         let limited = if self.container.is_gvisor() { &self.container.sentry_cgroup() } else { &record.cgroup };
         let order = Order::Container(ContainerOrder {
@@ -109,7 +110,8 @@ impl State {
             () = sleep(START_TIMEOUT) => bail!(TimedOut, "the OCI runtime did not start it within {START_TIMEOUT:?}"),
         };
         let Report::Running(run) = report else { bail!(Other, "the monitor sent a report out of turn") };
-        Ok((run, monitor))
+        monitor.detach();
+        Ok(run)
     }
 
     /// crun says why it cannot run a command, but not always which.
@@ -123,12 +125,12 @@ impl State {
 
     /// Shows the container as running, and returns a future of its exit.
     pub fn watch_exit(&mut self) -> Option<impl Future<Output = Exited> + use<>> {
-        let (run, monitor) = self.unwatched.take()?;
+        let run = self.unwatched.take()?;
         if self.was_started_here {
             info!(pid = run.process.0, "started");
         }
         self.status.send_modify(|status| status.progress = Progress::Running(run));
-        Some(self.container.clone().exit(run, monitor))
+        Some(self.container.clone().exit(run))
     }
 
     /// Empties the cgroup. For a container that was running, it returns once the exit is published.
@@ -164,8 +166,8 @@ impl State {
     /// Kills all that belay has started for the container: monitors, the AppArmor parser, and calls to the OCI runtime,
     /// which could otherwise make more behind the teardown's back.
     pub(super) async fn kill_helpers(&mut self) -> Result<()> {
-        if let Some((_, Some(monitor))) = self.unwatched.take() {
-            monitor.reap_later();
+        if let Some(run) = self.unwatched.take() {
+            tokio::spawn(run.monitor.ended());
         }
         // No exec is launched once the token has fired, so after this wait the tracker has every monitor.
         let launches = &self.container.launches;
@@ -195,18 +197,15 @@ impl Container {
 
     /// Waits for the monitor, which ends once the container has ended and its log is complete. The rare branches are
     /// boxed, because every running container keeps this future in memory.
-    async fn exit(self: Arc<Self>, run: Run, mut monitor: Option<Process>) -> Exited {
-        if monitor.is_none() {
-            monitor = Box::pin(retry("finding the monitor", || async { run.monitor.open() })).await;
-        }
-        if let Some(monitor) = monitor {
-            tokio::select! {
-                _ = monitor.ended() => {}
-                () = self.log_timed_out(run) => {
-                    warn!("the container's last output may be lost, because a write to its log or record has not finished");
-                    // The teardown kills it.
-                    monitor.reap_later();
-                }
+    async fn exit(self: Arc<Self>, run: Run) -> Exited {
+        tokio::select! {
+            // The monitor is the first to ask for a descriptor.
+            biased;
+            () = run.monitor.ended() => {}
+            () = self.log_timed_out(run) => {
+                warn!("the container's last output may be lost, because a write to its log or record has not finished");
+                // The teardown kills it.
+                tokio::spawn(run.monitor.ended());
             }
         }
         let read = || self.blocking(|container| container.read_exit_or_kill(Ending::Unknown, MONITOR_ENDED.into()));
@@ -215,15 +214,13 @@ impl Container {
 
     /// Resolves [`LOG_TIMEOUT`] after the monitor has recorded the exit.
     async fn log_timed_out(&self, run: Run) {
-        let process = Box::pin(retry("finding the container's process", || blocking(move || run.process.open()))).await;
-        if let Some(process) = process {
-            process.ended().await;
-        }
+        // By its pid alone, since a look at `/proc` could block. It is the record that decides.
+        wait_for_end(|| Process::open(run.process.0)).await;
         loop {
             // By then the monitor has nearly always ended, and nothing is read.
             sleep(Duration::from_millis(500)).await;
-            let record = self.file();
-            if let Ok(Progress::Exited(_)) = Box::pin(blocking(move || record.progress())).await {
+            let files = self.progress_files();
+            if let Ok(Progress::Exited(_)) = Box::pin(blocking(move || files.read())).await {
                 return sleep(LOG_TIMEOUT).await;
             }
         }
@@ -232,10 +229,10 @@ impl Container {
     /// The exit that the monitor recorded. If it has ended without one, the container is killed and gets `fallback`.
     /// Blocks.
     pub(super) fn read_exit_or_kill(&self, fallback: Ending, why: String) -> Result<Exited> {
-        match self.file().progress() {
+        match self.progress_files().read() {
             Ok(Progress::Exited(exit)) => Ok(Exited { exit, message: None }),
             // An error while looking is no reason to give up the true exit code.
-            Err(error) if error.kind != Kind::Invalid && self.file().path().exists() => Err(error),
+            Err(error) if error.kind != Kind::Invalid && self.file().may_exist() => Err(error),
             _ => Ok(self.record_exit(fallback, why)),
         }
     }
@@ -246,11 +243,24 @@ impl Container {
         let finished_at = now().max(self.record.created_at);
         let started_at = self.run().map_or(finished_at, |run| run.started_at);
         let exit = Exit { started_at, finished_at: finished_at.max(started_at), ending };
-        let recorded = self.file().set_progress(&Progress::Exited(exit));
-        if let Err(error) = recorded.and_then(|_| self.file().append(&Note::Message(why.clone()))).and(killed) {
+        let recorded = self.progress_files().write(Progress::Exited(exit));
+        if let Err(error) = recorded.and_then(|()| self.file().append(&Note::Message(why.clone()))).and(killed) {
             warn!("{error}");
         }
         Exited { exit, message: Some(why) }
+    }
+
+    /// An exit that the record could not take would not survive a reboot. No stop waits for this. The monitor must have
+    /// ended.
+    pub(super) fn move_exit_to_record_later(&self) {
+        let files = self.progress_files();
+        if files.has_fallback() {
+            let attempt = move || {
+                let files = files.clone();
+                blocking(move || files.move_exit_to_record())
+            };
+            tokio::spawn(retry("writing the exit to the container's record", attempt).instrument(self.span.clone()));
+        }
     }
 }
 

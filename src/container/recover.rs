@@ -16,6 +16,7 @@ use crate::host::record::{self, Contents, RecordFile};
 use crate::image::Lease;
 use crate::lifecycle::progress::{Ending, Progress};
 use crate::lifecycle::{Goal, Machine};
+use crate::monitor::progress::ProgressFiles;
 use crate::node::Node;
 
 /// What was found for one sandbox id.
@@ -39,7 +40,9 @@ pub fn load(node: &Node) -> Result<HashMap<Id, Found>> {
     let mut all_layers_known = true;
     for id in record::ids_in(&dir)? {
         let file = RecordFile::new(&dir, &id);
-        let contents = match file.load() {
+        let files = ProgressFiles::new(file.clone(), &node.layout.bundles().join(&id));
+        let update = |stored: Contents<_, _, _>| Ok(Contents { progress: files.update(stored.progress)?, ..stored });
+        let contents = match file.load().and_then(update) {
             Ok(contents) => contents,
             Err(error) if error.kind == Kind::Invalid => {
                 let kept = file.set_aside(&node.layout.damaged());
@@ -101,6 +104,7 @@ impl Stored {
         let mut state = State::new(node, self.id, intent, progress, vec![self.layers], pod.unwrap_or(&Span::none()));
         notes.into_iter().for_each(|note| state.publish_note(note));
         let machine = state.container.span.clone().in_scope(|| state.resume());
+        state.is_left_over = machine.goal() != Goal::Run;
         (state, machine)
     }
 }
@@ -117,20 +121,29 @@ impl State {
             }
             Progress::Created if bundle_survived => Machine::recover(Step::Commit, Goal::Run),
             Progress::Running(run) if bundle_survived && !matches!(run.monitor.open(), Ok(None)) => {
-                self.unwatched = Some((run, None));
+                self.unwatched = Some(run);
                 Machine::recover(Step::Process, Goal::Run)
             }
-            Progress::Launched | Progress::Running(_) => {
-                self.end_without_monitor(bundle_survived);
-                Machine::recover(Step::Process, Goal::Stop)
+            Progress::Launched | Progress::Running(_) => self.end_without_monitor(bundle_survived),
+            Progress::Created | Progress::Exited(_) if self.is_torn_down() => {
+                container.move_exit_to_record_later();
+                Machine::recover(Step::Layer, Goal::Stop)
             }
             Progress::Created | Progress::Exited(_) => Machine::recover(Step::Process, Goal::Stop),
         }
     }
 
+    /// Whether it holds only what a stop keeps, so that neither the OCI runtime nor systemd need be called. The bundle is
+    /// released last, but could also have gone with the state folder.
+    fn is_torn_down(&self) -> bool {
+        let container = &self.container;
+        let held = [container.bundle(), container.cgroup_dir(), container.tracker().dir().to_owned()];
+        held.iter().all(|path| matches!(path.try_exists(), Ok(false)))
+    }
+
     /// Ends a container whose monitor is gone, or whose start was never answered. This is done before the socket opens,
     /// so that the first status is already true.
-    fn end_without_monitor(&mut self, bundle_survived: bool) {
+    fn end_without_monitor(&mut self, bundle_survived: bool) -> Machine<Step> {
         let container = &self.container;
         // A live monitor could still write to the record.
         for cgroup in [container.tracker().dir(), &container.cgroup_dir()] {
@@ -143,7 +156,15 @@ impl State {
             Ok(_) => (Ending::Unknown, MONITOR_ENDED),
             Err(_) => (Ending::StartFailed, "belay stopped while the container was starting"),
         };
-        let exited = container.read_exit_or_kill(ending, why.into());
-        exited.unwrap_or_else(|_| container.record_exit(ending, why.into())).publish(&self.status);
+        match (container.read_exit_or_kill(ending, why.into()), container.run()) {
+            (Ok(exited), _) => exited.publish(&self.status),
+            // The monitor may have recorded an exit since the record was loaded. The watch reads until it knows.
+            (Err(_), Ok(run)) if bundle_survived => {
+                self.unwatched = Some(run);
+                return Machine::recover(Step::Process, Goal::Run);
+            }
+            (Err(_), _) => container.record_exit(ending, why.into()).publish(&self.status),
+        }
+        Machine::recover(Step::Process, Goal::Stop)
     }
 }

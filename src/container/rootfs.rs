@@ -2,7 +2,7 @@
 //!
 //! Nobody else can reach the tree yet, but the image chose every name, link and file type in it.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -62,28 +62,12 @@ impl Rootfs {
     /// Where `path` leads in the container, whether or not anything is there yet. The image's links below `mounts` will
     /// be hidden, and so are not followed.
     pub fn follow_links(&self, path: &Path, mounts: &[Mount]) -> io::Result<PathBuf> {
-        let mut ahead: Vec<OsString> = path.iter().rev().map(Into::into).collect();
-        let mut reached = PathBuf::from("/");
-        let mut links = 0..MOST_LINKS;
-        while let Some(name) = ahead.pop() {
-            if name == ".." {
-                reached.pop();
-            } else if name == "/" {
-                reached = name.into();
-            } else if let Some(target) = self.read_link(&reached, &name, mounts)? {
-                links.next().ok_or(Errno::LOOP)?;
-                ahead.extend(target.iter().rev().map(Into::into));
-            } else if name != "." {
-                reached.push(name);
-            }
-        }
-        Ok(reached)
+        let is_hidden = |folder: &Path| mounts.iter().any(|mount| folder.starts_with(mount.destination()));
+        follow_links(path, |folder, name| if is_hidden(folder) { Ok(None) } else { self.read_link(folder, name) })
     }
 
-    fn read_link(&self, folder: &Path, name: &OsString, mounts: &[Mount]) -> io::Result<Option<PathBuf>> {
-        if mounts.iter().any(|mount| folder.starts_with(mount.destination())) {
-            return Ok(None);
-        }
+    /// `None` if there is no link of that name.
+    pub fn read_link(&self, folder: &Path, name: &OsStr) -> io::Result<Option<PathBuf>> {
         let read = |folder| Ok(rustix::fs::readlinkat(folder, name, Vec::new())?);
         match fs::resolve_in(&self.0, folder).and_then(read) {
             Ok(target) => Ok(Some(OsString::from_vec(target.into_bytes()).into())),
@@ -93,4 +77,27 @@ impl Rootfs {
             },
         }
     }
+}
+
+/// Where `path` leads, given the link of each name in a folder.
+pub fn follow_links(
+    path: &Path,
+    read_link: impl Fn(&Path, &OsStr) -> io::Result<Option<PathBuf>>,
+) -> io::Result<PathBuf> {
+    let mut ahead: Vec<OsString> = path.iter().rev().map(Into::into).collect();
+    let mut reached = PathBuf::from("/");
+    let mut links = 0..MOST_LINKS;
+    while let Some(name) = ahead.pop() {
+        if name == ".." {
+            reached.pop();
+        } else if name == "/" {
+            reached = name.into();
+        } else if let Some(target) = read_link(&reached, &name)? {
+            links.next().ok_or(Errno::LOOP)?;
+            ahead.extend(target.iter().rev().map(Into::into));
+        } else if name != "." {
+            reached.push(name);
+        }
+    }
+    Ok(reached)
 }

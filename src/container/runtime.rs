@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tracing::warn;
 
+use super::bundle::poststop_timeout;
 use super::handle::Container;
 use crate::base::error::{Context, Result};
 use crate::host::call::Call;
@@ -15,6 +16,8 @@ use crate::host::program::Program;
 use crate::host::sealed::SealedCopy;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+/// A stop waits for `delete`, which has little to do but run the hooks of CDI devices. Their timeouts are added.
+const DELETE_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Container {
     /// Goes with each order to a monitor that calls the runtime. Blocks.
@@ -29,14 +32,16 @@ impl Container {
     }
 
     /// Gives the runtime its chance to clean up. The teardown goes on to remove the same things, so a runtime that
-    /// fails, or has been uninstalled, cannot keep a container from being freed.
+    /// fails, hangs or has been uninstalled cannot keep a container from being freed.
     pub(super) async fn delete_in_runtime(self: &Arc<Self>) -> Result<()> {
         let runtime_state = self.record.runtime.root.join(&self.id);
         if !runtime_state.exists() {
             return Ok(());
         }
         let tracker = self.tracker();
-        let deleted = self.runtime_call(&["delete", "--force", &self.id], &tracker).run().await.context("delete");
+        let hooks = self.blocking(|this| poststop_timeout(&this.bundle())).await.unwrap_or_default();
+        let call = self.runtime_call(&["delete", "--force", &self.id], &tracker);
+        let deleted = Call { timeout: DELETE_TIMEOUT + hooks, ..call }.run().await.context("delete");
         if let Err(error) = deleted.and_then(|output| output.success()) {
             warn!("the OCI runtime did not delete the container: {error}");
         }

@@ -19,7 +19,6 @@ use crate::base::id::Id;
 use crate::base::listing::Listing;
 use crate::cdi::Edits;
 use crate::format_err;
-use crate::host::process::Process;
 use crate::host::sealed::SealedCopy;
 use crate::image::Lease;
 use crate::lifecycle::progress::{Progress, Run};
@@ -46,8 +45,10 @@ pub struct State {
     pub(super) was_started_here: bool,
     /// Set in the step `Launch`, and taken in `Process`.
     pub(super) runtime_copy: Option<Arc<SealedCopy>>,
-    /// From the launch until the exit is watched. A recovered container has no handle on its monitor yet.
-    pub(super) unwatched: Option<(Run, Option<Process>)>,
+    /// From the launch until the exit is watched.
+    pub(super) unwatched: Option<Run>,
+    /// Whether its teardown was due when this daemon started.
+    pub(super) is_left_over: bool,
 }
 
 impl State {
@@ -101,6 +102,7 @@ impl State {
             was_started_here: false,
             runtime_copy: None,
             unwatched: None,
+            is_left_over: false,
         }
     }
 

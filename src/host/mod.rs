@@ -12,12 +12,14 @@ pub mod mount;
 pub mod namespace;
 pub mod process;
 pub mod program;
+pub mod propagation;
 pub mod record;
 pub mod sealed;
 pub mod selinux;
 pub mod share;
 pub mod stderr;
 pub mod sys;
+pub mod threads;
 
 use crate::base::error::{Context, Result};
 

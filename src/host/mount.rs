@@ -178,8 +178,9 @@ pub struct Propagation {
 
 /// How the mount that holds `path` propagates.
 pub fn propagation_of(path: &Path) -> Result<Propagation> {
+    const TABLE: &str = "/proc/thread-self/mountinfo";
     let id = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).context(path.display())?.stx_mnt_id;
-    let table = std::fs::read("/proc/self/mountinfo").context("/proc/self/mountinfo")?;
+    let table = std::fs::read(TABLE).context(TABLE)?;
     let table = String::from_utf8_lossy(&table);
     let prefix = format!("{id} ");
     let line = table.lines().find(|line| line.starts_with(&prefix));

@@ -75,6 +75,12 @@ impl Namespace {
         Self::is_pin(&self.pin_in(dir))
     }
 
+    /// False only if the pin is known to be gone.
+    pub fn may_be_pinned_in(self, dir: &Path) -> bool {
+        let found = statfs(&self.pin_in(dir)).map(|filesystem| filesystem.filesystem_type());
+        found.map_or_else(|errno| errno != nix::errno::Errno::ENOENT, |kind| kind == NSFS_MAGIC)
+    }
+
     pub fn is_pin(path: &Path) -> bool {
         statfs(path).is_ok_and(|filesystem| filesystem.filesystem_type() == NSFS_MAGIC)
     }

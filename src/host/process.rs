@@ -8,9 +8,12 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions};
 use serde::{Deserialize, Serialize};
 
+use super::share::WATCH_FILES;
 use super::sys;
 use crate::base::error::{Context, Result};
 use crate::format_err;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Names one process for as long as the host is up: its pid, and the clock tick at which it started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +32,30 @@ impl Identity {
     pub fn open(self) -> Result<Option<Process>> {
         let process = Process::open(self.0)?;
         Ok(if Self::of(self.0)? == Some(self) { process } else { None })
+    }
+
+    /// Waits for the process to end, and reaps it if it is our child.
+    pub async fn ended(self) {
+        wait_for_end(|| self.open()).await
+    }
+}
+
+/// For a process that may run for long. A descriptor is held on it if their share has room, and otherwise it is looked
+/// up again and again, so that no number of running containers leaves the daemon without descriptors for a stop.
+pub async fn wait_for_end(open: impl Fn() -> Result<Option<Process>>) {
+    loop {
+        let reserved = WATCH_FILES.reserve(1);
+        match open() {
+            Ok(None) => return,
+            Ok(Some(process)) if reserved.is_ok() || process.ends_within(Duration::ZERO) => {
+                process.ended().await;
+                return;
+            }
+            // An error while looking is not an ending.
+            Ok(Some(_)) | Err(_) => {}
+        }
+        drop(reserved);
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 

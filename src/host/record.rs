@@ -1,7 +1,7 @@
 //! The file format of sandbox and container records: JSON, one value to a line.
 //!
 //! 1. The *progress*, padded to a fixed width. It is overwritten in place, which needs no free disk space and, being
-//!    within one sector, is atomic.
+//!    within one sector, is atomic on the disk. A reader can see a part of each value, and then reads again.
 //! 2. The *intent*, with the format version. It is on disk before the first effect, and never changes.
 //! 3. Any number of *notes*, appended. A torn one is ignored.
 
@@ -9,8 +9,9 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use super::fs;
@@ -21,6 +22,9 @@ use crate::ensure;
 const FORMAT: u32 = 1;
 const PROGRESS_WIDTH: usize = 256;
 const SUFFIX: &str = "jsonl";
+/// How long a failed read is repeated. A writer can lose its CPU in the middle of the progress.
+const REREAD_TIMEOUT: Duration = Duration::from_secs(2);
+const REREAD_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RecordFile(PathBuf);
@@ -45,6 +49,11 @@ impl RecordFile {
 
     pub fn path(&self) -> &Path {
         &self.0
+    }
+
+    /// False only if it is known to be missing.
+    pub fn may_exist(&self) -> bool {
+        self.0.try_exists().unwrap_or(true)
     }
 
     fn staged(&self) -> PathBuf {
@@ -86,14 +95,27 @@ impl RecordFile {
 
     /// An error of kind `Invalid` means damage.
     pub fn progress<P: DeserializeOwned>(&self) -> Result<P> {
-        let mut line = [0; PROGRESS_WIDTH];
-        let length = File::open(&self.0).and_then(|file| file.read_at(&mut line, 0)).context(self.0.display())?;
-        from_line(&line[..length]).context(self.0.display())
+        self.read(|text| from_line(text.split(|&byte| byte == b'\n').next().unwrap_or_default()))
     }
 
     /// An error of kind `Invalid` means damage; `Unsupported` means that a later release wrote the record.
     pub fn load<P: DeserializeOwned, I: DeserializeOwned, N: DeserializeOwned>(&self) -> Result<Contents<P, I, N>> {
-        parse(&std::fs::read(&self.0).context(self.0.display())?).context(self.0.display())
+        self.read(parse)
+    }
+
+    /// Reads again after an error of the disk, and while the progress may be half written.
+    fn read<T>(&self, parse: impl Fn(&[u8]) -> Result<T>) -> Result<T> {
+        let deadline = Instant::now() + REREAD_TIMEOUT;
+        loop {
+            let (parsed, is_retryable) = match std::fs::read(&self.0) {
+                Ok(text) => (parse(&text), may_be_torn(&text)),
+                Err(error) => (Err(error.into()), self.may_exist()),
+            };
+            if parsed.is_ok() || !is_retryable || Instant::now() > deadline {
+                return parsed.context(self.0.display());
+            }
+            std::thread::sleep(REREAD_PAUSE);
+        }
     }
 
     /// Reads the part of the intent that is the same in every format.
@@ -137,13 +159,19 @@ pub fn parse<P: DeserializeOwned, I: DeserializeOwned, N: DeserializeOwned>(text
     let mut lines = text.split(|&byte| byte == b'\n');
     let progress = lines.next().unwrap_or_default();
     let intent = lines.next().unwrap_or_default();
-    let Versioned { format, intent: serde::de::IgnoredAny } = from_line(intent)?;
+    let Versioned { format, intent: IgnoredAny } = from_line(intent)?;
     ensure!(format <= FORMAT, Unsupported, "format {format} needs a later release of belay");
     Ok(Contents {
         progress: from_line(progress)?,
         intent: from_line::<Versioned<I>>(intent)?.intent,
         notes: lines.filter_map(|line| from_line(line).ok()).collect(),
     })
+}
+
+/// Whether the intent is whole and in its place, which no overwrite of the progress changes.
+fn may_be_torn(text: &[u8]) -> bool {
+    let intent = text.get(PROGRESS_WIDTH..).and_then(|rest| rest.split(|&byte| byte == b'\n').next());
+    from_line::<Versioned<IgnoredAny>>(intent.unwrap_or_default()).is_ok_and(|intent| intent.format <= FORMAT)
 }
 
 fn from_line<T: DeserializeOwned>(line: &[u8]) -> Result<T> {

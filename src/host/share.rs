@@ -30,6 +30,8 @@ pub static STATS: Share = Share::new(4);
 pub static EXEC_SYNC_FILES: FileShare = FileShare::new("ExecSync calls");
 /// Apart from ExecSync's, so that people's sessions cannot make probes fail.
 pub static STREAM_FILES: FileShare = FileShare::new("exec, attach and port-forward streams");
+/// Waiting for the ends of containers, their monitors and pods' inits.
+pub static WATCH_FILES: FileShare = FileShare::new("watches of processes");
 
 pub struct Share(Semaphore);
 
@@ -55,7 +57,8 @@ impl Share {
     }
 }
 
-/// An eighth of the limit on open files. With the third that pulls' connections may use, two fifths are left for pods.
+/// An eighth of the limit on open files. With the third that pulls' connections may use, over a quarter is left
+/// for starting and stopping pods.
 pub struct FileShare {
     users: &'static str,
     reserved: AtomicU64,

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
-use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio::task::JoinHandle;
 use tracing::Instrument;
 
-use crate::base::error::{Context, Result};
+use crate::base::error::Result;
 use crate::format_err;
 use crate::host::share::Share;
-use crate::host::sys;
+use crate::host::{sys, threads};
 
 const THREAD_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Long enough for the connections and threads of a finished task to have gone.
@@ -50,13 +50,7 @@ pub struct Workers {
 
 impl Workers {
     pub fn start() -> Result<Self> {
-        let runtime = Builder::new_multi_thread()
-            .worker_threads(2)
-            .thread_name("images")
-            .thread_keep_alive(THREAD_IDLE_TIMEOUT)
-            .enable_all()
-            .build()
-            .context("starting threads")?;
+        let runtime = threads::start_runtime("images", THREAD_IDLE_TIMEOUT)?;
         let task_ended = Arc::new(Notify::new());
         runtime.spawn(trim_heap_after(task_ended.clone()));
         let (open_files, _) = getrlimit(Resource::RLIMIT_NOFILE)?;

@@ -93,8 +93,9 @@ impl Monitor {
         }
     }
 
-    pub fn into_process(mut self) -> Option<Process> {
-        self.process.take()
+    /// Leaves the reaping to the caller.
+    pub fn detach(mut self) {
+        self.process = None;
     }
 }
 

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::io::pipe;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use nix::libc::SIGKILL;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -12,15 +13,18 @@ use rustix::net::SocketType;
 use super::daemon::report;
 use super::gvisor;
 use super::log::Log;
-use super::protocol::{ContainerOrder, Report, SOCKET};
+use super::progress::ProgressFiles;
+use super::protocol::{ContainerOrder, Report, SHARED_COPIES_FILE, SOCKET};
 use super::relay::{Ends, Relay};
 use super::runtime::{Invocation, adopt_orphans, child_signals, reap};
 use crate::base::error::{Context, Result};
 use crate::format_err;
 use crate::host::cgroup::{OomWatch, kill_members};
 use crate::host::process::Identity;
-use crate::host::{channel, now, share_pipe};
+use crate::host::{channel, fs, now, propagation, share_pipe};
 use crate::lifecycle::progress::{Ending, Exit, Progress, Run};
+
+const RECORD_RETRY: Duration = Duration::from_millis(250);
 
 pub fn run(order: &ContainerOrder, runtime_copy: Option<OwnedFd>) -> Result<()> {
     let log = Log::open(order.log.clone())?;
@@ -34,24 +38,36 @@ pub fn run(order: &ContainerOrder, runtime_copy: Option<OwnedFd>) -> Result<()> 
     let children = (!order.runtime.is_gvisor).then(child_signals).transpose()?;
     // On a thread of its own, because a write to the log can block for ever, and the exit must still be recorded.
     let relay = Relay::new(ends, order.stdio.stdin_once, log, listener)?.spawn()?;
-    order.record.set_progress(&Progress::Running(run))?;
+    let progress = ProgressFiles::new(order.record.clone(), &order.bundle);
+    retry_until_recorded(order, || progress.write(Progress::Running(run)))?;
     report(&Report::Running(run), &[]);
 
     let code = match children {
         Some(children) => Some(wait(run.process.0, &children, &mut oom)),
         // The OOM killer ends gVisor with all its containers.
-        None => gvisor::wait(&runtime, &order.id).ok().or_else(|| oom.check().then_some(128 + SIGKILL)),
+        None => gvisor::wait(&runtime, &order.id, run.process).ok().or_else(|| oom.check().then_some(128 + SIGKILL)),
     };
     let ending = code.map_or(Ending::Unknown, |code| Ending::Waited { code, oom_killed: oom.check() });
     let exit = Exit { started_at: run.started_at, finished_at: now().max(run.started_at), ending };
-    let recorded = order.record.set_progress(&Progress::Exited(exit));
+    // The daemon can read this before the sync, which also makes up for a failure.
+    let _ = progress.write(Progress::Exited(exit));
     // Without a PID namespace of its own, the container's other processes do not end with the first. If one is stuck,
     // the daemon's teardown will say so.
     let _ = kill_members(&order.cgroup);
     relay.tell_exit(code.unwrap_or(u8::MAX.into()));
-    let synced = recorded.and_then(|record| Ok(record.sync_data()?));
+    let synced = retry_until_recorded(order, || progress.write_and_sync(Progress::Exited(exit)));
     relay.join();
     synced
+}
+
+/// Only this process knows what it has to record, so it goes on trying for as long as the container has a record.
+fn retry_until_recorded(order: &ContainerOrder, write: impl Fn() -> Result<()>) -> Result<()> {
+    loop {
+        match write() {
+            Err(_) if order.record.may_exist() => std::thread::sleep(RECORD_RETRY),
+            written => return written,
+        }
+    }
 }
 
 /// Returns the exit code of `pid`.
@@ -77,8 +93,12 @@ fn start(order: &ContainerOrder, runtime: &Invocation) -> Result<(Run, Ends, Oom
     [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].into_iter().try_for_each(share_pipe)?;
     let input = (order.stdio.stdin && !order.stdio.tty).then(|| their_stdin.as_fd());
     let stdio = [input, Some(their_stdout.as_fd()), Some(their_stderr.as_fd())];
-    let create = runtime.spawn_detached("create", &["--bundle".as_ref(), order.bundle.as_ref(), id], stdio)?;
-    runtime.wait("create", create, Some(&stderr))?;
+    let copies = fs::if_exists(std::fs::read(order.bundle.join(SHARED_COPIES_FILE))).context(SHARED_COPIES_FILE)?;
+    let copies: Vec<_> = copies.map_or(Ok(Vec::new()), |json| serde_json::from_slice(&json))?;
+    propagation::with_copies(&copies, || {
+        let create = runtime.spawn_detached("create", &["--bundle".as_ref(), order.bundle.as_ref(), id], stdio)?;
+        runtime.wait("create", create, Some(&stderr))
+    })?;
 
     let identify = |pid| Identity::of(pid)?.ok_or_else(|| format_err!(Other, "process {pid} is gone"));
     let monitor = identify(std::process::id() as i32)?;

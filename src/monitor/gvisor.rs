@@ -6,13 +6,17 @@ use std::path::Path;
 use super::runtime::Invocation;
 use crate::base::error::{Context, Result};
 use crate::base::id::Id;
+use crate::base::retry::back_off;
 use crate::host::fs;
+use crate::host::process::Identity;
 
 /// Written by `runsc exec`: the command's pid inside gVisor.
 pub const INNER_PID_FILE: &str = "inner.pid";
+/// They take a minute.
+const MOST_RETRIES: u32 = 8;
 
 /// Returns the container's exit code, and kills what its first process has left. Fails if gVisor itself has ended.
-pub fn wait(runsc: &Invocation, container: &Id) -> Result<i32> {
+pub fn wait(runsc: &Invocation, container: &Id, sentry: Identity) -> Result<i32> {
     #[derive(serde::Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Waited {
@@ -20,7 +24,16 @@ pub fn wait(runsc: &Invocation, container: &Id) -> Result<i32> {
     }
 
     let container = OsStr::new(&**container);
-    let Waited { exit_status } = serde_json::from_slice(&runsc.output("wait", &[container])?)?;
+    let has_ended = |pause| sentry.open().is_ok_and(|sentry| sentry.is_none_or(|sentry| sentry.ends_within(pause)));
+    let mut failures = 0;
+    let Waited { exit_status } = loop {
+        match runsc.output("wait", &[container]) {
+            Ok(output) => break serde_json::from_slice(&output)?,
+            Err(error) if failures == MOST_RETRIES || has_ended(back_off(failures)) => return Err(error),
+            // A runsc that could not be started, or was killed, says nothing of the container.
+            Err(_) => failures += 1,
+        }
+    };
     // If this fails, the daemon's teardown will say so.
     let _ = runsc.output("kill", &["--all".as_ref(), container, "KILL".as_ref()]);
     Ok(exit_status)

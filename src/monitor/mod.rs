@@ -2,7 +2,7 @@
 //! from a process with threads. Its stdin is a socket to the daemon, on which it gets one [`Order`] and sends
 //! [`Report`]s.
 //!
-//! Only [`client`] runs in the daemon.
+//! [`client`] runs in the daemon, and [`progress`] in both.
 
 pub mod client;
 mod container;
@@ -12,6 +12,7 @@ mod exec;
 mod gvisor;
 mod hook;
 mod log;
+pub mod progress;
 pub mod protocol;
 mod relay;
 mod runtime;

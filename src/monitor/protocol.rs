@@ -15,6 +15,8 @@ use crate::lifecycle::progress::Run;
 
 /// In a container's bundle: where its monitor takes [`Request`]s.
 pub const SOCKET: &str = "monitor.sock";
+/// In a container's bundle, if its spec mounts any: the copies of shared mounts that its monitor has to make.
+pub const SHARED_COPIES_FILE: &str = "shared-copies.json";
 /// In an exec's folder: the OCI process to run.
 pub const PROCESS_FILE: &str = "process.json";
 /// Written by the OCI runtime. Not `pid`, which is the pin of a target container's PID namespace.

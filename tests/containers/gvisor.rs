@@ -25,6 +25,9 @@ in_gvisor!(
     each_pid_mode_shares_what_it_should,
     stats_count_each_containers_own_work,
     containers_outlive_the_daemon_and_keep_their_exit_codes,
+    a_restart_while_runsc_hangs_kills_nothing_healthy,
+    a_failed_runsc_wait_is_not_the_containers_end,
+    a_runsc_that_hangs_in_delete_does_not_keep_a_dead_pods_address,
     the_pod_ends_with_gvisor_and_no_container_reports_success,
     a_gvisor_that_is_stuck_does_not_hold_up_a_stop,
     a_stop_or_a_crash_during_each_call_of_runsc_leaves_nothing,
@@ -146,6 +149,57 @@ async fn containers_outlive_the_daemon_and_keep_their_exit_codes(rig: &mut Rig<'
     assert_eq!(rig.shell_in(&stays, "echo here").await?, "here");
     assert_eq!(web.output(&script("dmesg | grep -c 'Starting gVisor'")).await?, "1");
     Ok(())
+}
+
+async fn a_restart_while_runsc_hangs_kills_nothing_healthy(rig: &mut Rig<'_>) -> Result<()> {
+    let volume = rig.volume("true").await?;
+    let web = rig.pod().await?;
+    let init = web.finish(&script("true")).await?.id;
+    rig.stop_container(&init, 0).await?;
+    let app = web.launch(&idle("app")).await?;
+    let job = idle("job").shell("until [ -e /volume/go ]; do sleep 0.1; done").mount(&volume, "/volume");
+    let job = web.launch(&job).await?;
+    let monitor = crate::rig::monitor_of(&job)?;
+    rig.belay.kill().await?;
+    std::fs::write(volume.join("go"), "")?;
+    eventually(async || (!belay_lab::process::is_running(monitor)).then_some(()).context("still running")).await?;
+
+    let mut delete = rig.node.oci.hold("delete:before");
+    rig.belay.start().await?;
+    // The second is the retry of a call that has timed out. The init container's teardown was complete.
+    for _ in 0..2 {
+        assert_eq!(delete.reached().await?.subject, job);
+    }
+    delete.open();
+    rig.stop_container(&job, 0).await?;
+    assert_eq!(rig.shell_in(&app, "echo here").await?, "here");
+    Ok(())
+}
+
+async fn a_failed_runsc_wait_is_not_the_containers_end(rig: &mut Rig<'_>) -> Result<()> {
+    let trap = idle("app").shell("trap 'exit 5' TERM; sleep 603 & echo ready; wait");
+    let id = rig.pod().await?.launch_until_ready(&trap).await?;
+    let monitor = crate::rig::monitor_of(&id)?;
+    let is_wait = |one: &Process| one.parent == monitor && one.name == "runsc";
+    let wait = eventually(async || Process::all().into_iter().find(is_wait).context("nothing waits")).await?;
+    send(wait.pid, Signal::SIGKILL)?;
+    eventually(async || Process::read(wait.pid).is_none().then_some(()).context("not reaped")).await?;
+    rig.stop_container(&id, 600).await?;
+    assert_eq!(rig.exited(&id).await?.exit_code, 5);
+    Ok(())
+}
+
+async fn a_runsc_that_hangs_in_delete_does_not_keep_a_dead_pods_address(rig: &mut Rig<'_>) -> Result<()> {
+    let web = rig.pod_of(pod("web")).await?;
+    web.launch(&idle("app")).await?;
+    // As with a hung call, but without its timeout.
+    let mut delete = rig.node.failpoints.hold("container.release-launch:before");
+    let stop = rig.stop(&web.id);
+    delete.reached().await?;
+    eventually(async || rig.node.cni.leases().is_empty().then_some(()).context("the address is held")).await?;
+    assert!(sentry().is_err());
+    delete.open();
+    Ok(stop.await?)
 }
 
 async fn the_pod_ends_with_gvisor_and_no_container_reports_success(rig: &mut Rig<'_>) -> Result<()> {

@@ -24,6 +24,7 @@ mod resources;
 mod seccomp;
 mod security;
 mod stats;
+mod system_bus;
 mod teardown;
 mod tolerance;
 mod unwanted;

@@ -1,6 +1,7 @@
 //! Host paths, image volumes and devices.
 
 use belay_lab::api::{ContainerConfig, Device, Mount, MountPropagation};
+use belay_lab::census::mount_points;
 use belay_lab::prelude::*;
 use belay_lab::request::image_spec;
 
@@ -10,6 +11,8 @@ with_each_runtime!(
     folders_files_and_links_are_mounted_parents_first,
     read_only_stops_at_a_submount_unless_it_is_recursive,
     mounts_propagate_only_in_the_directions_asked_for,
+    mounts_inside_a_bidirectional_one_never_reach_the_node,
+    nor_do_the_pods_files_a_terminal_or_a_masked_path,
     an_image_volume_is_read_only_and_outlives_its_image,
     an_images_declared_volume_is_writable_under_a_read_only_root,
     a_device_can_be_used_only_as_permitted,
@@ -77,6 +80,70 @@ async fn mounts_propagate_only_in_the_directions_asked_for(rig: &mut Rig<'_>) ->
     pod.attempt(&config(&dir.join("private"), PropagationBidirectional)).await.failed(&["shared"]).map(drop)
 }
 
+fn bidirectional(config: ContainerConfig, host_path: impl AsRef<std::path::Path>, at: &str) -> ContainerConfig {
+    last_mount(config.mount(host_path, at), |mount| mount.set_propagation(MountPropagation::PropagationBidirectional))
+}
+
+/// The node's mounts, less those in belay's own folder.
+fn node_mounts(rig: &Rig<'_>) -> Result<Vec<std::path::PathBuf>> {
+    Ok(mount_points()?.into_iter().filter(|mount| !mount.starts_with(&rig.belay.state)).collect())
+}
+
+async fn mounts_inside_a_bidirectional_one_never_reach_the_node(rig: &mut Rig<'_>) -> Result<()> {
+    let linked = Image::busybox()?.layer(Layer::of([Entry::dir("run"), Entry::symlink("var/run", "/run")]));
+    let image = rig.install("linked", &linked).await?;
+    let dir = rig
+        .volume(
+            "mkdir account links; echo secret >account/token; ln -s /run/linked links/out
+             mkdir -p /run/linked /run/disk /run/up /run/down /run/plugins/up; mount -t tmpfs none /run/disk; mkdir /run/disk/up",
+        )
+        .await?;
+    let pod = rig.pod_of(pod("web").host_network().with(|pod| pod.security().privileged = true)).await?;
+    let config = container("csi", &image).with(|config| config.security().privileged = true);
+    let config = bidirectional(bidirectional(config, "/run", "/run"), "/run/plugins", "/run/plugins")
+        .mount(dir.join("account"), "/var/run/secrets/kubernetes.io/serviceaccount")
+        .mount(dir.join("account/token"), "/run/disk/token")
+        .mount(dir.join("links"), "/links")
+        .mount(dir.join("account"), "/links/out/account");
+    let before = node_mounts(rig)?;
+    for _ in 0..4 {
+        let id = pod.launch(&config).await?;
+        let tokens = "cd /run; cat secrets/kubernetes.io/serviceaccount/token disk/token linked/account/token";
+        assert_eq!(rig.shell_in(&id, tokens).await?, "secret\nsecret\nsecret");
+        assert_eq!(node_mounts(rig)?, before);
+        rig.remove_container(&id).await?;
+    }
+
+    let id = pod.launch(&config).await?;
+    sh("mount -t tmpfs none /run/down; touch /run/down/x").await?;
+    let own = "/run/up /run/disk/up /run/plugins/up";
+    rig.shell_in(&id, &format!("ls /run/down/x; for at in {own}; do mount -t tmpfs none $at; touch $at/x; done"))
+        .await?;
+    rig.remove(&pod.id).await?;
+    sh(format!("set -e; for at in {own} /run/down; do ls $at/x; umount $at; done")).await?;
+    assert_eq!(node_mounts(rig)?, before);
+    Ok(())
+}
+
+async fn nor_do_the_pods_files_a_terminal_or_a_masked_path(rig: &mut Rig<'_>) -> Result<()> {
+    let dir = rig.volume("mkdir -p etc/masked etc/kept; touch etc/masked/x etc/hostname /dev/console").await?;
+    let pod = rig.pod_of(pod("web").with(|pod| pod.security().privileged = true)).await?;
+    let before = node_mounts(rig)?;
+    let etc =
+        bidirectional(script("cat /etc/hostname; ls /etc/masked; ! touch /etc/kept/x 2>&-"), dir.join("etc"), "/etc");
+    let etc = etc.with(|config| {
+        config.security().masked_paths = vec!["/etc/masked".into(), "/etc/absent".into()];
+        config.security().readonly_paths = vec!["/etc/kept".into()];
+    });
+    assert_eq!(pod.output(&etc).await?, "web");
+    let dev = bidirectional(script("echo ended >/dev/termination-log"), "/dev", "/dev");
+    let dev = dev.mount(dir.join("etc/hostname"), "/dev/termination-log");
+    pod.output(&dev.with(|config| (config.tty, config.security().privileged) = (true, true))).await?;
+    assert_eq!(std::fs::read_to_string(dir.join("etc/hostname"))?, "ended\n");
+    assert_eq!(node_mounts(rig)?, before);
+    Ok(())
+}
+
 async fn an_image_volume_is_read_only_and_outlives_its_image(rig: &mut Rig<'_>) -> Result<()> {
     let lower = Layer::default().file("models/a", "a\n").with(Entry::symlink("out", "/etc"));
     let one = rig.install("one", &Image::of([lower.clone()])).await?;
@@ -135,11 +202,11 @@ async fn a_device_can_be_used_only_as_permitted(rig: &mut Rig<'_>) -> Result<()>
 async fn a_busy_mount_is_neither_leaked_nor_deleted_through(rig: &mut Rig<'_>) -> Result<()> {
     let dir = rig.volume("echo alive > canary").await?;
     let busy = rig.pod().await?;
-    let before = belay_lab::census::mount_points()?;
+    let before = mount_points()?;
     let id = busy.launch(&idle("app").mount(&dir, "/data")).await?;
     let root = belay_lab::inspect::root_of(&id)?;
     let is_new = |mount: &std::path::PathBuf| !before.contains(mount) || mount.ends_with("shm");
-    let mounts = belay_lab::census::mount_points()?.into_iter().filter(is_new);
+    let mounts = mount_points()?.into_iter().filter(is_new);
     let held: Vec<_> =
         mounts.chain([root.join("bin"), root.join("data")]).map(std::fs::File::open).collect::<Result<_, _>>()?;
     rig.remove(&busy.id).await?;

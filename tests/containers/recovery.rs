@@ -1,13 +1,17 @@
 //! Containers while the daemon, a monitor or the whole node is down.
 
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
 use belay_lab::api::ContainerState::*;
 use belay_lab::inspect::processes_of;
 use belay_lab::prelude::*;
 use belay_lab::process::{is_running, send};
 use nix::sys::signal::Signal;
+use rustix::fs::inotify;
 
 use crate::logs::count_in;
-use crate::rig::{AWAIT_RELEASE, Pod, Rig, idle, monitor_of, release, rounds, script, until_empty};
+use crate::rig::{AWAIT_RELEASE, Pod, Rig, idle, monitor_of, release, rounds, script, test, until_empty};
 
 with_each_runtime!(
     containers_outlive_a_killed_daemon_and_lose_no_log_line,
@@ -165,4 +169,100 @@ async fn a_daemon_killed_at_any_moment_of_a_life_cycle_leaves_nothing(rig: &mut 
         rig.sweep().await?;
     }
     Ok(())
+}
+
+fn record_of(rig: &Rig<'_>, id: &str) -> PathBuf {
+    rig.belay.root.join(format!("containers/{id}.jsonl"))
+}
+
+fn progress_in_record(rig: &Rig<'_>, id: &str) -> Result<String> {
+    Ok(std::fs::read_to_string(record_of(rig, id))?.lines().next().context("an empty record")?.into())
+}
+
+async fn make_records_read_only(rig: &Rig<'_>) -> Result<()> {
+    sh(format!("cd {:?}; mount --bind -o ro containers containers", rig.belay.root)).await.map(drop)
+}
+
+async fn make_records_writable(rig: &Rig<'_>) -> Result<()> {
+    sh(format!("umount {:?}/containers", rig.belay.root)).await.map(drop)
+}
+
+#[test]
+fn an_exit_that_the_disk_refuses_keeps_its_code_through_a_restart_and_reaches_the_record_later() {
+    test("crun", false, async |rig| {
+        let pod = rig.pod().await?;
+        let (watched, unwatched) = (pod.launch(&script(AWAIT_RELEASE)).await?, exits_7_on_release(&pod, "late").await?);
+        let unstarted = pod.create(&idle("unstarted")).await?;
+        make_records_read_only(rig).await?;
+        release(&watched)?;
+        let exited = rig.exited(&watched).await?;
+        assert_eq!(exited.exit_code, 0);
+        rig.stop_container(&watched, 0).await?;
+        rig.start_container(&unstarted).await.failed(&["Read-only file system"])?;
+
+        rig.belay.kill().await?;
+        let monitor = monitor_of(&unwatched)?;
+        release(&unwatched)?;
+        until_gone(monitor).await?;
+        rig.belay.start().await?;
+        assert_eq!(rig.container_status(&watched).await?, exited);
+        assert!(progress_in_record(rig, &watched)?.contains("running"));
+
+        make_records_writable(rig).await?;
+        let codes = [(watched, 0), (unwatched, 7), (unstarted, 128)];
+        for (id, _) in &codes {
+            eventually(async || progress_in_record(rig, id)?.contains("exited").then_some(()).context("not yet"))
+                .await?;
+        }
+        rig.belay.reboot().await?;
+        for (id, code) in &codes {
+            assert_eq!(rig.exited(id).await?.exit_code, *code);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_start_that_the_disk_refuses_to_record_succeeds_and_survives_a_restart() {
+    test("crun", true, async |rig| {
+        let id = rig.pod().await?.create(&idle("app").shell(&format!("{AWAIT_RELEASE}; exit 7"))).await?;
+        let mut gate = rig.node.oci.hold("start:after");
+        let start = rig.start_container(&id);
+        gate.reached().await?;
+        make_records_read_only(rig).await?;
+        gate.open();
+        start.await?;
+        make_records_writable(rig).await?;
+        assert!(progress_in_record(rig, &id)?.contains("launched"));
+        rig.belay.crash().await?;
+        assert_eq!(rig.state(&id).await?, ContainerRunning);
+        release(&id)?;
+        assert_eq!(rig.exited(&id).await?.exit_code, 7);
+        Ok(())
+    });
+}
+
+/// The test plays the monitor, and stops in the middle of its write until the daemon has read the record.
+#[test]
+fn a_record_that_is_read_while_its_exit_is_being_written_is_not_damaged() {
+    test("crun", false, async |rig| {
+        let id = exits_7_on_release(&rig.pod().await?, "job").await?;
+        let (running, monitor) = (progress_in_record(rig, &id)?, monitor_of(&id)?);
+        rig.belay.kill().await?;
+        release(&id)?;
+        until_gone(monitor).await?;
+        let exited = progress_in_record(rig, &id)?;
+        let record = std::fs::File::options().write(true).open(record_of(rig, &id))?;
+        record.write_all_at(&running.as_bytes()[64..], 64)?;
+        assert!(progress_in_record(rig, &id)?.parse::<Value>().is_err());
+
+        let reads = inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC)?;
+        inotify::add_watch(&reads, record_of(rig, &id), inotify::WatchFlags::CLOSE_NOWRITE)?;
+        rig.belay.spawn()?;
+        eventually(async || Ok(rustix::io::read(&reads, &mut [0; 64])?)).await?;
+        record.write_all_at(exited.as_bytes(), 0)?;
+        rig.belay.ready().await?;
+        assert_eq!(rig.container_status(&id).await?.exit_code, 7);
+        Ok(())
+    });
 }

@@ -44,7 +44,7 @@ pub fn test(runtime: &str, gated: bool, body: impl AsyncFnOnce(&mut Rig) -> Resu
 pub fn test_in_gvisor(body: impl AsyncFnOnce(&mut Rig) -> Result<()>) {
     on_node(async |node| {
         let handler = format!("gvisor={}", node.wrap_oci_runtime(belay_lab::daemon::RUNSC)?.display());
-        let mut belay = node.launcher().flag("--runtime-handler", handler).start().await?;
+        let mut belay = node.launcher().flag("--runtime-handler", handler).failpoints().start().await?;
         belay.cri = belay.with_handler("gvisor");
         run(node, belay, body).await
     })

@@ -88,3 +88,39 @@ fn a_monitor_that_cannot_be_killed_does_not_keep_a_half_started_container_alive(
         Ok(rig.stop_container(&id, 0).await?)
     });
 }
+
+#[test]
+fn the_address_is_released_once_the_processes_are_dead() {
+    test("crun", true, async |rig| {
+        let pod = rig.pod_of(pod("web")).await?;
+        pod.launch(&idle("running")).await?;
+        let mut start = rig.node.oci.hold("start:before");
+        let _starting = rig.start_container(&pod.create(&idle("starting")).await?);
+        start.reached().await?;
+        let mut delete = rig.node.failpoints.hold("container.release-runtime:before");
+        let stop = rig.stop(&pod.id);
+        for _ in 0..2 {
+            assert!(processes_of(&delete.reached().await?.subject).is_empty());
+        }
+        eventually(async || (!has_lease(rig, &pod.id)).then_some(()).context("the address is held")).await?;
+        assert!(!stop.is_finished());
+        delete.open();
+        Ok(stop.await?)
+    });
+}
+
+/// kubelet stops the containers before their pod.
+#[test]
+fn an_oci_runtime_that_hangs_in_start_and_delete_is_soon_given_up() {
+    test("crun", true, async |rig| {
+        let id = rig.pod().await?.create(&idle("app")).await?;
+        let (mut start, mut delete) = (rig.node.oci.hold("start:before"), rig.node.oci.hold("delete:before"));
+        let _starting = rig.start_container(&id);
+        start.reached().await?;
+        let stop = rig.stop_container(&id, 0);
+        delete.reached().await?;
+        stop.await?;
+        ensure!(rig.belay.log().contains("delete: no answer within 3s"));
+        Ok(())
+    });
+}

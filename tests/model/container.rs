@@ -113,6 +113,9 @@ impl Container {
                 self.read_exit();
                 Machine::recover(Step::Process, Goal::Stop)
             }
+            Progress::Created | Progress::Exited { .. } if !self.host.contains(&Step::Rootfs) => {
+                Machine::recover(Step::Layer, Goal::Stop)
+            }
             Progress::Created | Progress::Exited { .. } => Machine::recover(Step::Process, Goal::Stop),
         })
     }

@@ -126,7 +126,8 @@ impl Pod {
         let asks = self.request_of_step().is_some();
         allow(!self.mailbox.is_empty(), OwnAction::Deliver);
         allow(asks && self.asked.is_none(), OwnAction::AskContainers);
-        let is_answered = !asks || matches!(self.asked, Some((0, _)));
+        let are_dead = self.is_killing() && self.asked.is_some() && !self.may_have_processes();
+        let is_answered = !asks || matches!(self.asked, Some((0, _))) || are_dead;
         allow(self.runner.work.is_some() && is_answered, OwnAction::Finish(Target::Sandbox));
         for (number, (container, runner)) in self.containers.iter().zip(&self.container_runners).enumerate() {
             let awaits_exit =
@@ -191,17 +192,25 @@ impl Pod {
 
     /// Work that fails may or may not have had its effect.
     pub fn finish(&mut self, target: Target, mut ok: bool, took_effect: bool) {
-        if target == Target::Sandbox {
-            let has_processes = |(number, one): (&usize, &Machine<ContainerStep>)| {
-                let has_exited = matches!(self.containers[*number].status, Progress::Exited { .. });
-                ContainerStep::may_have_processes(one.held(), has_exited)
-            };
-            let checks_processes = self.runner.step() == Some((Verb::Release, SandboxStep::Processes));
+        if target == Target::Sandbox && self.is_killing() {
+            // The answers are left for the step `Containers`.
+            ok &= !self.may_have_processes();
+        } else if target == Target::Sandbox && self.request_of_step().is_some() {
             ok &= self.asked.take().is_none_or(|(_, all_ok)| all_ok);
-            ok &= !(checks_processes && self.machine.containers.iter().any(has_processes));
         }
         self.end_work(target, took_effect);
         self.feed(target, Event::Done { ok });
+    }
+
+    fn is_killing(&self) -> bool {
+        self.runner.step() == Some((Verb::Release, SandboxStep::Processes))
+    }
+
+    fn may_have_processes(&self) -> bool {
+        self.machine.containers.iter().any(|(number, one)| {
+            let has_exited = matches!(self.containers[*number].status, Progress::Exited { .. });
+            ContainerStep::may_have_processes(one.held(), has_exited)
+        })
     }
 
     fn end_work(&mut self, target: Target, took_effect: bool) {

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use belay_lab::cgroup;
+use belay_lab::cgroup::{self, PidsLimit};
 use belay_lab::prelude::*;
 
 /// A pod that was running before the shortage.
@@ -178,13 +178,51 @@ fn without_descriptors_a_removal_and_a_new_client_are_served_later() {
     })
 }
 
-/// Makes `fork` and `pthread_create` fail with EAGAIN in the daemon, or work again.
-fn allow_processes(limit: &str) -> Result<()> {
-    // On cgroup v2 a child is born straight into /belay, and counts there.
-    let files = ["/starved", "/belay"].into_iter().flat_map(cgroup::folders).map(|dir| dir.join("pids.max"));
-    let files: Vec<_> = files.filter(|file| file.exists()).collect();
-    ensure!(!files.is_empty(), "this node has no pids controller");
-    Ok(files.iter().try_for_each(|file| fs::write(file, limit))?)
+#[test]
+fn after_a_restart_with_fewer_descriptors_than_containers_need_stops_get_through() {
+    on_node(async |node| {
+        let mut belay = node.belay().await?;
+        let image = belay.pull_busybox(node).await?;
+        let config = pod("crowd").shared_pid();
+        let sandbox = belay.run(&config).await?;
+        let mut containers = Vec::new();
+        for index in 0..70 {
+            containers.push(belay.launch(&sandbox, &config, &container(&index.to_string(), &image)).await?);
+        }
+        belay.command.splice(..0, ["prlimit", "--nofile=128"].map(Into::into));
+        belay.crash().await?;
+        let limit = sh(format!("prlimit --pid {} --nofile --noheadings -o SOFT", belay.pid())).await?;
+        assert_eq!(limit.trim(), "128");
+
+        // Most of these are past the share of watches that hold a descriptor.
+        for id in containers.iter().step_by(10) {
+            belay.stop_container(id, 600).await?;
+            assert_eq!(belay.container_status(id).await?.exit_code, 0);
+        }
+        belay.stop(&sandbox).await?;
+        ensure!(!belay.log().contains(NO_DESCRIPTORS));
+        belay.sweep_clean().await
+    })
+}
+
+#[test]
+fn a_pull_outlasts_a_time_in_which_no_thread_can_be_started() {
+    on_node(async |node| {
+        let belay = node.belay().await?;
+        let registry = Registry::start(node).await?;
+        registry.stand_in_for(node, "lab.test")?;
+        let layers = (0..4).map(|seed| Layer::default().file("data", belay_lab::image::noise(seed, 1 << 20)));
+        registry.push("data", &Image::of(layers).build());
+        let limit = PidsLimit::on(belay.pid())?;
+        limit.set("0")?;
+        let pull = belay.pull("lab.test/data:latest");
+        eventually(async || limit.was_hit().then_some(()).context("no thread was refused")).await?;
+        limit.set("max")?;
+        // The release build aborts at a panic.
+        let pulled = pull.await;
+        ensure!(!belay.log().contains("panicked") && pulled.is_ok(), "{pulled:?}");
+        Ok(())
+    })
 }
 
 #[test]
@@ -195,10 +233,8 @@ fn when_fork_fails_new_work_is_refused_and_a_removal_finishes_later() {
         let image = belay.pull_busybox(node).await?;
         let (steady, doomed) =
             (Steady::start(&belay, "steady", &image).await?, Steady::start(&belay, "doomed", &image).await?);
-        let starved = cgroup::folders("/starved").into_iter().find(|dir| dir.join("pids.max").exists());
-        let starved = starved.context("this node has no pids controller")?;
-        fs::write(starved.join("cgroup.procs"), belay.pid().to_string())?;
-        allow_processes("0")?;
+        let limit = PidsLimit::on(belay.pid())?;
+        limit.set("0")?;
 
         let cause = ["Resource temporarily unavailable"];
         belay.run(&pod("new")).await.failed(&cause)?;
@@ -211,7 +247,7 @@ fn when_fork_fails_new_work_is_refused_and_a_removal_finishes_later() {
         );
         steady.is_unchanged(&belay).await?;
 
-        allow_processes("max")?;
+        limit.set("max")?;
         eventually(async || (belay.list().await?.len() == 1).then_some(()).context("the undo is unfinished")).await?;
         steady.recovers(&belay).await
     })

@@ -62,3 +62,31 @@ fn children(dir: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()).collect()
 }
+
+/// Makes `fork` and `pthread_create` fail with EAGAIN in one process.
+pub struct PidsLimit(PathBuf);
+
+impl PidsLimit {
+    const CGROUP: &str = "/starved";
+
+    /// Moves the process to a cgroup of its own, which has no limit yet.
+    pub fn on(pid: u32) -> Result<Self> {
+        create(Self::CGROUP)?;
+        let dir = folders(Self::CGROUP).into_iter().find(|dir| dir.join("pids.max").exists());
+        let dir = dir.context("this node has no pids controller")?;
+        fs::write(dir.join("cgroup.procs"), pid.to_string())?;
+        Ok(Self(dir))
+    }
+
+    /// A number, or `max`.
+    pub fn set(&self, limit: &str) -> Result<()> {
+        // On cgroup v2 a child of belay's is born straight into /belay, and counts there.
+        let files = folders("/belay").into_iter().chain([self.0.clone()]).map(|dir| dir.join("pids.max"));
+        Ok(files.filter(|file| file.exists()).try_for_each(|file| fs::write(file, limit))?)
+    }
+
+    pub fn was_hit(&self) -> bool {
+        let events = folders("/belay").into_iter().chain([self.0.clone()]).map(|dir| dir.join("pids.events"));
+        events.filter_map(|file| fs::read_to_string(file).ok()).any(|text| text.trim() != "max 0")
+    }
+}

@@ -10,6 +10,7 @@ mod devices;
 mod hooks;
 mod mounts;
 mod namespaces;
+mod nested_mounts;
 mod process;
 pub mod profile;
 pub mod resources;
@@ -32,6 +33,7 @@ use crate::base::api::{IdMapping, LinuxContainerUser, NamespaceMode, UserNamespa
 use crate::base::error::{Context, Result};
 use crate::cdi::Edits;
 use crate::ensure;
+use crate::host::propagation::SharedCopy;
 use crate::node::Node;
 
 /// Debian 12's crun refuses anything later, and nothing later is needed.
@@ -42,6 +44,8 @@ pub struct Built {
     pub user: LinuxContainerUser,
     /// The image's volumes that the spec mounts. They have yet to be made.
     pub volumes: Vec<PathBuf>,
+    /// The copies of shared mounts that the spec mounts. The monitor makes them.
+    pub shared_copies: Vec<SharedCopy>,
 }
 
 /// Also prepares, in `bundle`, the mounts that the spec refers to. Blocks.
@@ -99,7 +103,7 @@ pub fn build(
     let volumes = declared_volumes::add(&plan.image.config.volumes, &rootfs, &bundle.join(VOLUMES), &mut mounts)?;
     let mut spec = SpecBuilder::default()
         .version(OCI_VERSION)
-        .root(RootBuilder::default().path(rootfs.0).readonly(security.readonly_rootfs).build()?)
+        .root(RootBuilder::default().path(&rootfs.0).readonly(security.readonly_rootfs).build()?)
         .mounts(mounts)
         .annotations(annotations(plan))
         .process(process)
@@ -110,7 +114,12 @@ pub fn build(
     scope::annotate(&mut spec, &node.cgroups);
     cdi::apply(cdi, &mut spec).context("CDI")?;
     spec.set_hooks(hooks::prepare(&cdi.hooks, &node.monitor, bundle).context("CDI hooks")?);
-    Ok(Built { spec, user, volumes })
+    // Nothing propagates out of a user namespace or gVisor.
+    let shared_copies = match pod_user_namespace(plan).is_some() || plan.pod.runtime.is_gvisor {
+        true => Vec::new(),
+        false => nested_mounts::redirect_to_copies(&mut spec, &rootfs, bundle)?,
+    };
+    Ok(Built { spec, user, volumes, shared_copies })
 }
 
 /// containerd's names for the container, which agents and OCI hooks read.

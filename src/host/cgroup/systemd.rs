@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use tokio::sync::{Semaphore, SemaphorePermit};
 use zbus::Connection;
 use zbus::zvariant::{DynamicType, Value};
 
@@ -18,6 +19,14 @@ use crate::{ensure, format_err};
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// Shorter, because the rest of the pod's teardown waits meanwhile, and a stop that fails is retried.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The system bus allows root 256, for all of the node's programs together.
+static CONNECTIONS: Semaphore = Semaphore::const_new(16);
+
+struct Bus {
+    connection: Connection,
+    _permit: SemaphorePermit<'static>,
+}
 
 impl Cgroups {
     pub async fn check_system_bus(&self) -> Result<()> {
@@ -77,13 +86,19 @@ pub(super) fn stop_unit(name: &str) -> Result<()> {
     block_on(STOP_TIMEOUT, stop).with_context(|| format!("stopping {name}"))
 }
 
-async fn connect() -> Result<Connection> {
-    Connection::system().await.context("the systemd cgroup driver cannot reach the system bus; install and start dbus")
+async fn connect() -> Result<Bus> {
+    let _permit = CONNECTIONS.acquire().await?;
+    let connection = Connection::system().await;
+    let connection =
+        connection.context("the systemd cgroup driver cannot reach the system bus; install and start dbus")?;
+    Ok(Bus { connection, _permit })
 }
 
-async fn call(bus: &Connection, method: &str, arguments: &(impl serde::Serialize + DynamicType)) -> zbus::Result<()> {
+async fn call(bus: &Bus, method: &str, arguments: &(impl serde::Serialize + DynamicType)) -> zbus::Result<()> {
     let manager = Some("org.freedesktop.systemd1.Manager");
-    bus.call_method(Some("org.freedesktop.systemd1"), "/org/freedesktop/systemd1", manager, method, arguments).await?;
+    bus.connection
+        .call_method(Some("org.freedesktop.systemd1"), "/org/freedesktop/systemd1", manager, method, arguments)
+        .await?;
     Ok(())
 }
 

@@ -185,8 +185,12 @@ async fn run_step(mut state: Box<State>, verb: Verb, step: ContainerStep) -> Wor
     if verb == Verb::Acquire {
         state.begin(step.action().into());
     }
+    let turn = state.wait_for_turn(verb, step);
     let result = match state.work(verb, step) {
-        Some(work) => failpoint::around(verb.failpoint("container", step), &id, work).await,
+        Some(work) => {
+            let _turn = turn.await;
+            failpoint::around(verb.failpoint("container", step), &id, work).await
+        }
         None => Ok(()),
     };
     if verb == Verb::Acquire {

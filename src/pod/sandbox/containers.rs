@@ -1,29 +1,65 @@
 //! The steps through which a sandbox's teardown reaches its containers.
 
-use futures_util::future::join_all;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared, join_all};
+use tokio::time::sleep;
 
 use super::state::State;
 use super::steps::Step;
 use crate::base::error::{Context, Result};
+use crate::container::Container;
 use crate::ensure;
 use crate::pod::mailbox::Call;
 
+/// How long runsc may take to delete a dead container, before gVisor is killed beneath it.
+const RUNSC_GRACE: Duration = Duration::from_secs(2);
+
+/// The first error among the containers' answers to a request.
+pub(super) type Answers = Shared<BoxFuture<'static, Result<()>>>;
+
 impl State {
     pub(super) fn has_containers(&self) -> bool {
-        self.sandbox.read(|snapshot| !snapshot.containers.is_empty())
+        self.sandbox.read(|snapshot| !snapshot.containers.is_empty() || snapshot.unread_container.is_some())
     }
 
-    /// Sends the step's request to all containers at once, and waits for each even if another fails.
-    pub(super) async fn ask_containers(&mut self, step: Step) -> Result<()> {
-        let Some(request) = step.request_to_containers() else { return Ok(()) };
-        let calls = self.sandbox.containers().into_iter().map(|container| {
-            let outcome = self.sandbox.mailbox.call(Call::Container(container.id.clone(), request));
-            async move { outcome.await.with_context(|| format!("container {}", container.id.short())) }
-        });
-        join_all(Vec::from_iter(calls)).await.into_iter().try_for_each(|outcome| outcome.map(drop))
+    /// Sends the step's request to all containers at once. The future waits for each even if another fails.
+    pub(super) fn ask_containers(&self, step: Step) -> Answers {
+        let ask = |container: Arc<Container>| {
+            let outcome =
+                self.sandbox.mailbox.call(Call::Container(container.id.clone(), step.request_to_containers()?));
+            Some(async move { outcome.await.with_context(|| format!("container {}", container.id.short())) })
+        };
+        let outcomes = join_all(Vec::from_iter(self.sandbox.containers().into_iter().filter_map(ask)));
+        outcomes.map(|all| all.into_iter().try_for_each(|outcome| outcome.map(drop))).boxed().shared()
     }
 
-    pub(super) fn ensure_no_process_is_left(&self) -> Result<()> {
+    /// Stops the containers, and returns as soon as their processes are dead.
+    pub(super) async fn kill_containers(&mut self) -> Result<()> {
+        let answers = self.ask_containers(Step::Processes);
+        self.container_stops = Some(answers.clone());
+        let containers = self.sandbox.containers();
+        let dead = async {
+            join_all(containers.iter().map(|container| container.processes_ended())).await;
+            if self.sandbox.is_gvisor() {
+                sleep(RUNSC_GRACE).await;
+            }
+        };
+        tokio::select! {
+            _ = answers => {}
+            () = dead => {}
+        }
+        self.ensure_no_process_is_left()
+    }
+
+    /// Waits for the stops that [`Self::kill_containers`] has begun. A later pass of the teardown asks anew.
+    pub(super) async fn wait_for_container_stops(&mut self) -> Result<()> {
+        self.container_stops.take().unwrap_or_else(|| self.ask_containers(Step::Containers)).await
+    }
+
+    fn ensure_no_process_is_left(&self) -> Result<()> {
         self.sandbox.read(|snapshot| snapshot.unread_container.clone()).map_or(Ok(()), Err)?;
         for container in self.sandbox.containers() {
             let id = container.id.short();

@@ -43,15 +43,14 @@ impl State {
             let sentry = Identity::of(pid)?.ok_or_else(|| format_err!(Other, "gVisor ended at once"))?;
             let progress = Progress { init: Some(sentry), ..progress };
             sandbox.write_progress(progress)?;
-            Ok((sentry.open()?, progress))
+            Ok(progress)
         });
-        (self.init, self.progress) = record.await?;
+        self.progress = record.await?;
         Ok(())
     }
 
     /// runsc is not asked, since nothing of the pod outlives these processes and files.
     pub(super) async fn kill_sentry(&mut self) -> Result<()> {
-        self.init = None;
         let sandbox = &self.sandbox;
         // runsc moves between the two cgroups, and is never in the tracker again once it has been killed in the other.
         for _ in 0..2 {

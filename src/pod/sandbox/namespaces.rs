@@ -8,7 +8,7 @@ use super::stored::Progress;
 use crate::base::api::IdMapping;
 use crate::base::error::{Context, Result};
 use crate::host::namespace::Namespace;
-use crate::host::process::{Identity, Process};
+use crate::host::process::Identity;
 use crate::host::{fs, mount};
 use crate::monitor::client::Monitor;
 use crate::monitor::protocol::{Order, Report};
@@ -58,25 +58,22 @@ impl State {
         };
         let progress = self.progress;
         let pin_and_record = sandbox.blocking(move |sandbox| {
-            let init = Process::open(pid)?.zip(Identity::of(pid)?);
-            let (process, identity) = init.ok_or_else(|| format_err!(Other, "the init died at once"))?;
+            let identity = Identity::of(pid)?.ok_or_else(|| format_err!(Other, "the init died at once"))?;
             Namespace::Pid.pin(pid, &sandbox.dir())?;
             let progress = Progress { init: Some(identity), ..progress };
             sandbox.write_progress(progress)?;
-            Ok((Some(process), progress))
+            Ok(progress)
         });
-        (self.init, self.progress) = pin_and_record.await?;
+        self.progress = pin_and_record.await?;
         monitor.go_on().await
     }
 
     /// A future of the init's exit, if the pod has an init.
     pub fn watch_init(&mut self) -> Option<impl Future<Output = ()> + use<>> {
-        let init = self.init.take()?;
-        Some(async move { _ = init.ended().await })
+        self.progress.init.map(Identity::ended)
     }
 
     pub(super) async fn stop_init(&mut self) -> Result<()> {
-        self.init = None;
         self.sandbox.tracker().kill().await
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::containers::Answers;
 use super::handle::{Sandbox, Snapshot};
 use super::isolation::Isolation;
 use super::steps::Step;
@@ -18,7 +19,6 @@ use crate::base::id::Id;
 use crate::base::lock;
 use crate::format_err;
 use crate::host::namespace::Unpinned;
-use crate::host::process::Process;
 use crate::lifecycle::{Goal, Machine, Phase};
 use crate::network::result;
 use crate::node::Node;
@@ -34,8 +34,8 @@ pub struct State {
     pub(super) progress: Progress,
     /// Namespaces that were made during the first step, until they are pinned or the teardown begins.
     pub(super) unpinned: Option<Result<Unpinned>>,
-    /// From its start until its exit is watched.
-    pub(super) init: Option<Process>,
+    /// From the release of `Processes` until that of `Containers`.
+    pub(super) container_stops: Option<Answers>,
 }
 
 impl State {
@@ -89,7 +89,7 @@ impl State {
             same_name.retain(|other| other.strong_count() > 0);
             same_name.push(Arc::downgrade(&sandbox));
         }
-        Self { sandbox, snapshot, progress: Progress::NEW, unpinned: None, init: None }
+        Self { sandbox, snapshot, progress: Progress::NEW, unpinned: None, container_stops: None }
     }
 
     /// Takes up a sandbox that an earlier daemon left. Blocks.
@@ -131,13 +131,12 @@ impl State {
     }
 
     /// Whether all that made it ready is still there. Blocks.
-    fn is_intact(&mut self) -> bool {
+    fn is_intact(&self) -> bool {
         let sandbox = &self.sandbox;
         let init = self.progress.init.map(|init| init.open());
         // An error while looking is not a death.
         let has_init = !matches!(init, Some(Ok(None)));
-        self.init = init.and_then(|init| init.ok()?);
-        let has_pins = sandbox.isolation.pinned().iter().all(|namespace| namespace.is_pinned_in(&sandbox.dir()));
+        let has_pins = sandbox.isolation.pinned().iter().all(|namespace| namespace.may_be_pinned_in(&sandbox.dir()));
         let has_address = !sandbox.has_network() || sandbox.read(|snapshot| !snapshot.addresses.is_empty());
         has_init && has_pins && has_address && sandbox.has_files()
     }

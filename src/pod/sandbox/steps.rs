@@ -3,8 +3,8 @@
 //! A release looks at the host, can be repeated, and also undoes a half-made step. So one teardown serves a rollback, a
 //! stop, a removal and recovery.
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, future};
 
 use super::state::State;
 use crate::base::error::Result;
@@ -20,16 +20,16 @@ pub enum Step {
     Namespaces,
     Files,
     Init,
+    /// Its release waits for the rest of every container's stop, which can be slow or fail for a reason that need not
+    /// keep the network, such as an OCI runtime that hangs.
+    Containers,
     Network,
     /// An empty cgroup, under which cadvisor reports the pod's network.
     Placeholder,
     /// gVisor's kernel, in the placeholder's cgroup. It takes over the addresses of the network.
     Sentry,
-    /// Its release checks that no container can still run. It is apart from `Containers`, whose release can also fail
-    /// for a reason that need not keep the network, such as a cgroup that cannot be removed.
+    /// Its release stops every container, and waits only until none can still run.
     Processes,
-    /// Its release stops every container.
-    Containers,
     /// Marks the record as ready. It stays last, because a sandbox has no start to run later steps.
     Commit,
 }
@@ -49,15 +49,14 @@ impl State {
             (Step::Files, Release) => self.sandbox.blocking(|sandbox| sandbox.remove_files()).boxed(),
             (Step::Init, Acquire) if self.sandbox.has_init() => self.start_init().boxed(),
             (Step::Init, Release) if self.sandbox.has_init() => self.stop_init().boxed(),
+            (Step::Containers, Release) => self.wait_for_container_stops().boxed(),
             (Step::Network, Acquire) if self.sandbox.has_network() => self.cni_add().boxed(),
             (Step::Network, Release) if self.sandbox.has_network() => self.cni_del().boxed(),
             (Step::Placeholder, Acquire) => self.sandbox.blocking(|sandbox| sandbox.make_placeholder()).boxed(),
             (Step::Placeholder, Release) => self.sandbox.blocking(|sandbox| sandbox.remove_placeholder()).boxed(),
             (Step::Sentry, Acquire) if self.sandbox.is_gvisor() => self.start_sentry().boxed(),
             (Step::Sentry, Release) if self.sandbox.is_gvisor() => self.kill_sentry().boxed(),
-            // There is no work if the check passes.
-            (Step::Processes, Release) => future::err(self.ensure_no_process_is_left().err()?).boxed(),
-            (Step::Containers, Release) => self.ask_containers(step).boxed(),
+            (Step::Processes, Release) if self.has_containers() => self.kill_containers().boxed(),
             (Step::Commit, Acquire) => self.commit().boxed(),
             (Step::Commit, Release) => self.record_goal().boxed(),
             _ => return None,
@@ -66,10 +65,10 @@ impl State {
 }
 
 impl Step {
-    /// What this step's release asks of every container, and waits for.
+    /// What this step's release asks of every container.
     pub fn request_to_containers(self) -> Option<Request> {
         match self {
-            Self::Containers => Some(Request::KILL),
+            Self::Processes | Self::Containers => Some(Request::KILL),
             Self::ContainerRecords => Some(Request::Remove),
             _ => None,
         }
@@ -84,11 +83,11 @@ impl lifecycle::Step for Step {
         Self::Namespaces,
         Self::Files,
         Self::Init,
+        Self::Containers,
         Self::Network,
         Self::Placeholder,
         Self::Sentry,
         Self::Processes,
-        Self::Containers,
         Self::Commit,
     ];
     const COMMIT: Self = Self::Commit;
