@@ -81,8 +81,7 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
     }
 
     let node_name = config.likely_node_name()?;
-    let manifests = config.static_pod_path().map(|path| kube::Manifests::follow(path.into(), node_name));
-    let manifests = OptionFuture::from(manifests).await;
+    let manifests = config.static_pod_path().map(|path| kube::Manifests::new(path.into(), node_name));
     let service = cri::Service {
         pods: pods.clone(),
         streams: streams.clone(),

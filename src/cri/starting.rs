@@ -1,7 +1,7 @@
 //! One rule for every call that kubelet makes while it starts a pod: on proof that the pod is no longer wanted, the call
 //! ends with `Aborted`. While it is slow, an Event on the pod says what it waits for.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::FutureExt;
 use tracing::Instrument;
@@ -13,7 +13,7 @@ use crate::base::id::Id;
 use crate::base::metrics;
 use crate::container::Container;
 use crate::format_err;
-use crate::kube::{IfAborted, PodRef, Reason};
+use crate::kube::{PodRef, Reason};
 use crate::lifecycle::{Cause, Phase};
 use crate::pod::sandbox::Action;
 use crate::pod::{Sandbox, Unwanted};
@@ -30,7 +30,7 @@ impl Service {
             None => CREATE_OF_SANDBOX.into(),
         };
         let run = |unwanted| self.pods.run(config.clone(), handler, unwanted);
-        self.while_wanted(&config, CREATE_OF_SANDBOX.into(), IfAborted::KubeletRetries, waits_for, run).await
+        self.abort_if_pod_deleted(&config, None, waits_for, run).await
     }
 
     /// Returns the image's id.
@@ -48,7 +48,7 @@ impl Service {
         let action = Action::Pull(spec.image.clone());
         // Dropping this caller's wait ends the pull too, unless another caller still waits for it.
         let pull = metrics::pull(self.pods.node.images.pull(&spec.image, auth));
-        let pull = |unwanted| dropped_if(unwanted, &config, &action, pull);
+        let pull = |unwanted| cancel_on(unwanted, &config, &action, pull);
         Ok(self.in_sandbox(sandbox.as_deref(), &config, &action, pull).instrument(span).await?.id.clone())
     }
 
@@ -70,7 +70,8 @@ impl Service {
         self.in_sandbox(Some(&sandbox), &sandbox.record.config, &action, start).await
     }
 
-    /// An abort kills the hook and leaves the container running, for kubelet to stop gracefully.
+    /// A hook that is given up is killed, and reported as a success. After a failure kubelet would stop this container by
+    /// itself, ahead of the pod's others and with the spec's grace period in place of the deletion's.
     pub(super) async fn run_post_start(
         &self,
         container: &Arc<Container>,
@@ -79,8 +80,13 @@ impl Service {
         let sandbox = self.pods.sandbox(&container.record.sandbox)?;
         let config = &sandbox.record.config;
         let action = Action::PostStart(container.record.metadata.name.clone());
-        let run = |unwanted| dropped_if(unwanted, config, &action, container.exec_sync(command, None));
-        self.in_sandbox(Some(&sandbox), config, &action, run).instrument(container.span.clone()).await
+        let proof = OnceLock::new();
+        let run = |unwanted: Unwanted| {
+            let unwanted = unwanted.map(|cause| *proof.get_or_init(|| cause));
+            cancel_on(unwanted, config, &action, container.exec_sync(command, None))
+        };
+        let outcome = self.in_sandbox(Some(&sandbox), config, &action, run).instrument(container.span.clone()).await;
+        if proof.get().is_some() { Ok(ExecSyncResponse::default()) } else { outcome }
     }
 
     /// Also lists the call for `belay pods` and `belay explain`.
@@ -91,10 +97,6 @@ impl Service {
         action: &Action,
         call: impl FnOnce(Unwanted) -> F,
     ) -> Result<T> {
-        let if_aborted = match action {
-            Action::Pull(_) | Action::Create(_) => IfAborted::KubeletRetries,
-            Action::Start(_) | Action::PostStart(_) => IfAborted::ContainerEnds,
-        };
         let waits_for = || {
             let what = sandbox.map_or_else(|| action.to_string(), |sandbox| sandbox.describe(action));
             match action {
@@ -104,44 +106,36 @@ impl Service {
                 _ => format!("the {what}"),
             }
         };
-        let call = self.while_wanted(config, action.to_string(), if_aborted, waits_for, call);
+        let call = self.abort_if_pod_deleted(config, Some(action), waits_for, call);
         match sandbox {
             Some(sandbox) => sandbox.calls.track(action.clone(), call).await,
             None => call.await,
         }
     }
 
-    /// `call` must end once the future that it is given resolves.
-    async fn while_wanted<T, F: Future<Output = Result<T>>>(
+    /// `call` must end once the future that it is given resolves. The sandbox's create has no `action`.
+    async fn abort_if_pod_deleted<T, F: Future<Output = Result<T>>>(
         &self,
         config: &PodSandboxConfig,
-        action: String,
-        if_aborted: IfAborted,
+        action: Option<&Action>,
         waits_for: impl Fn() -> String,
         call: impl FnOnce(Unwanted) -> F,
     ) -> Result<T> {
         let Some(pod) = PodRef::of(config) else { return call(std::future::pending().boxed().shared()).await };
-        let unwanted = self.proof(pod.clone(), action.clone(), if_aborted);
         // The pod's first abort has had its Event, which says more than this one would.
-        if let Some(cause) = unwanted.clone().now_or_never() {
-            return Err(aborted(config, &action, cause));
-        }
+        let refuse = |cause| aborted(config, &action.map_or(CREATE_OF_SANDBOX.into(), Action::to_string), cause);
+        let unwanted = self.deletions.admit(&pod, action).await.map_err(refuse)?;
         let outcome = self.reporting_if_slow(&pod, waits_for, call(unwanted)).await;
         if let Some(error) = outcome.as_ref().err().filter(|error| error.kind == Kind::Aborted) {
             self.events.post(&pod, Reason::Aborted, &error.message);
         }
         outcome
     }
-
-    fn proof(&self, pod: PodRef, action: String, if_aborted: IfAborted) -> Unwanted {
-        let deletions = self.deletions.clone();
-        async move { deletions.proof(&pod, &action, if_aborted).await }.boxed().shared()
-    }
 }
 
 /// For work that frees what it holds when it is dropped.
-async fn dropped_if<T>(
-    unwanted: Unwanted,
+async fn cancel_on<T>(
+    unwanted: impl Future<Output = Cause>,
     config: &PodSandboxConfig,
     action: &Action,
     work: impl Future<Output = Result<T>>,

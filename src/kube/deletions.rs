@@ -1,62 +1,79 @@
-//! Proof that a pod is no longer wanted, from wherever that pod came.
+//! Proof that a pod is no longer wanted, from wherever that pod came. No verdict is kept from one call to the next, since
+//! a deleted pod can come back with its UID.
 
+use std::collections::VecDeque;
 use std::future::pending;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::time::sleep;
+use futures_util::FutureExt;
+use tokio::time::{sleep, timeout};
 
-use super::eviction::Evictions;
 use super::kubeconfig::Access;
 use super::manifests::Manifests;
 use super::pod::{PodRef, Source};
 use super::watch::Watch;
+use crate::base::lock;
 use crate::lifecycle::Cause;
+use crate::pod::Unwanted;
+use crate::pod::sandbox::Action;
 
-/// A call that ends sooner costs nothing, and is not aborted unless its pod is already known to be unwanted.
+/// A call that ends sooner costs the API server nothing.
 const SLOW: Duration = Duration::from_secs(1);
-
-/// What it would cost to abort a call by mistake.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum IfAborted {
-    KubeletRetries,
-    ContainerEnds,
-}
+/// How long the call that follows an abort waits for new proof before it begins.
+const RECHECK: Duration = Duration::from_secs(3);
+const PODS_KEPT: usize = 256;
 
 pub struct Deletions {
     watch: Option<Arc<Watch>>,
-    manifests: Option<Arc<Manifests>>,
-    evictions: Evictions,
+    manifests: Option<Manifests>,
+    /// The pods whose last call found them deleted, newest first.
+    aborted: Mutex<VecDeque<PodRef>>,
 }
 
 impl Deletions {
-    pub fn new(access: Option<Access>, manifests: Option<Arc<Manifests>>) -> Self {
-        Self { watch: access.map(Watch::new), manifests, evictions: Evictions::default() }
+    pub fn new(access: Option<Access>, manifests: Option<Manifests>) -> Self {
+        Self { watch: access.map(Watch::new), manifests, aborted: Mutex::default() }
     }
 
-    /// Resolves on proof that the pod is no longer wanted, and otherwise never. If an earlier call has found that proof,
-    /// it resolves at its first poll. `action` tells one call of the pod's start from another.
-    pub async fn proof(&self, pod: &PodRef, action: &str, if_aborted: IfAborted) -> Cause {
-        tokio::select! {
-            biased;
-            cause = self.deleted(pod, action) => cause,
-            // A person can remove a log folder too, so this evidence must never cost a container.
-            () = self.evictions.evicted(pod, SLOW), if if_aborted == IfAborted::KubeletRetries => Cause::Evicted,
+    /// Returns a future that resolves on proof that the pod is no longer wanted, or else the cause for which the call
+    /// must not begin. The sandbox's create has no `action`.
+    ///
+    /// After an abort kubelet goes on to the pod's next container, which must not start without the one before it.
+    pub async fn admit(self: &Arc<Self>, pod: &PodRef, action: Option<&Action>) -> Result<Unwanted, Cause> {
+        // A container that has started always gets its hook.
+        let follows_abort = !matches!(action, Some(Action::PostStart(_))) && self.take_aborted(pod);
+        let delay = if follows_abort { Duration::ZERO } else { SLOW };
+        let unwanted = self.clone().wait_for_deletion(pod.clone(), action.cloned(), delay).boxed().shared();
+        if follows_abort && let Ok(cause) = timeout(RECHECK, unwanted.clone()).await {
+            return Err(cause);
         }
+        Ok(unwanted)
     }
 
-    async fn deleted(&self, pod: &PodRef, action: &str) -> Cause {
-        match (pod.source, &self.watch, &self.manifests) {
+    async fn wait_for_deletion(self: Arc<Self>, pod: PodRef, action: Option<Action>, delay: Duration) -> Cause {
+        let cause = match (&pod.source, &self.watch, &self.manifests) {
             (Source::ApiServer, Some(watch), _) => {
-                if !watch.knows_deleted(pod) {
-                    sleep(SLOW).await;
-                    watch.deleted(pod).await;
-                }
+                sleep(delay).await;
+                watch.wait_for_deletion(&pod).await;
                 Cause::PodDeleted
             }
             // A static pod's mirror has another UID, and deleting the mirror stops nothing.
-            (Source::File(read_at), _, Some(manifests)) => manifests.withdrawn(pod, read_at, action, SLOW).await,
+            (Source::File(_), _, Some(manifests)) => manifests.wait_for_withdrawal(&pod, action, delay).await,
             _ => pending().await,
+        };
+        // A manifest that has dropped an image says nothing about the pod's other calls.
+        if cause != Cause::ManifestChanged {
+            let mut aborted = lock(&self.aborted);
+            aborted.retain(|other| *other != pod);
+            aborted.truncate(PODS_KEPT - 1);
+            aborted.push_front(pod);
         }
+        cause
+    }
+
+    fn take_aborted(&self, pod: &PodRef) -> bool {
+        let mut aborted = lock(&self.aborted);
+        aborted.iter().position(|other| other == pod).and_then(|position| aborted.remove(position)).is_some()
     }
 }

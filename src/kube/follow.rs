@@ -37,7 +37,8 @@ pub async fn run(watch: Arc<Watch>) {
 
 struct Follower<'a> {
     watch: &'a Watch,
-    /// The UIDs that this round has an answer for. Any other pod takes a new list, since a watch may lag.
+    /// The UIDs that this round has found alive, or is in doubt about. Any other pod takes a new list, since a watch may
+    /// lag.
     seen: HashSet<String>,
     pause: Duration,
 }
@@ -59,18 +60,27 @@ impl Follower<'_> {
         pods.items.iter().flatten().for_each(|pod| self.observe(&pod.metadata));
 
         let mut in_doubt = false;
-        for pod in waiting {
-            if self.seen.insert(pod.uid.clone()) {
-                match confirm_absence(server, &pod).await {
+        let undecided = self.watch.waiting();
+        for pod in waiting.iter().filter(|pod| undecided.contains(pod)) {
+            if !self.seen.contains(&pod.uid) {
+                match confirm_absence(server, pod).await {
                     Ok(()) => self.watch.proven_deleted(&pod.uid),
                     Err(doubt) => {
                         self.watch.fault_log.report(&doubt);
+                        self.seen.insert(pod.uid.clone());
                         in_doubt = true;
                     }
                 }
             }
         }
+        if self.needs_list() {
+            return Ok(());
+        }
         self.listen(server, &pods.metadata.resource_version, in_doubt).await
+    }
+
+    fn needs_list(&self) -> bool {
+        self.watch.waiting().iter().any(|pod| !self.seen.contains(&pod.uid))
     }
 
     /// Returns when it is time for a new list.
@@ -80,7 +90,7 @@ impl Follower<'_> {
         let mut events = pin!(server.watch(since, timeout * 2).await?);
         let opened = Instant::now();
         let mut is_unproven = !in_doubt;
-        while self.watch.waiting().iter().all(|pod| self.seen.contains(&pod.uid)) {
+        while !self.needs_list() {
             tokio::select! {
                 event = events.next() => {
                     let event = event.unwrap_or_else(|| Err(format_err!(Unavailable, "the server ended it")));
@@ -101,24 +111,28 @@ impl Follower<'_> {
     fn apply(&mut self, event: Result<Event>) -> Result<()> {
         match event? {
             Event::Added(pod) | Event::Modified(pod) => self.observe(&pod.metadata),
-            Event::Deleted(pod) => {
-                self.seen.remove(&pod.metadata.uid);
-                self.watch.proven_deleted(&pod.metadata.uid);
-            }
+            Event::Deleted(pod) => self.observe_deletion(&pod.metadata),
             Event::Error(status) => bail!(Unavailable, "{}", status.message),
         }
         Ok(())
     }
 
     fn observe(&mut self, pod: &Metadata) {
-        self.seen.insert(pod.uid.clone());
         if pod.deletion_timestamp.is_some() {
-            self.watch.proven_deleted(&pod.uid);
+            self.observe_deletion(pod);
+        } else {
+            self.seen.insert(pod.uid.clone());
         }
+    }
+
+    fn observe_deletion(&mut self, pod: &Metadata) {
+        self.seen.remove(&pod.uid);
+        self.watch.proven_deleted(&pod.uid);
     }
 }
 
-/// A pod is also missing from the list when we ask about the wrong node. Succeeds only if that is ruled out.
+/// A pod is also missing from the list when we ask about the wrong node, or ask a cluster that this machine has left.
+/// Succeeds only if those are ruled out.
 async fn confirm_absence(server: &Server, missing: &PodRef) -> Result<()> {
     let node = server.node_name();
     match server.pod(missing).await? {
@@ -136,7 +150,13 @@ async fn confirm_absence(server: &Server, missing: &PodRef) -> Result<()> {
             "cannot tell whether a missing pod was deleted: the credential is not system:node:{node} and may not get pods"
         ),
     }
-    server.node_is_this_machine().await.map(drop)
+    // Only a credential that was chosen for belay may not get the node.
+    ensure!(
+        !matches!(server.own_node().await?, Lookup::NotFound),
+        Precondition,
+        "cannot tell whether a missing pod was deleted: no kubelet reports to this cluster as node {node:?}"
+    );
+    Ok(())
 }
 
 /// Keeps the nodes of a cluster from all returning to a restarted API server at once.

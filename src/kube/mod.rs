@@ -6,7 +6,6 @@
 mod client;
 mod deletions;
 mod events;
-mod eviction;
 mod fault_log;
 mod follow;
 mod kubeconfig;
@@ -16,7 +15,7 @@ mod pod;
 mod server;
 mod watch;
 
-pub use self::deletions::{Deletions, IfAborted};
+pub use self::deletions::Deletions;
 pub use self::events::{Events, Reason};
 pub use self::kubeconfig::{Access, Kubeconfig};
 pub use self::kubelet::KubeletSettings;

@@ -1,26 +1,21 @@
 //! A pod as kubelet describes it in a sandbox's config.
 
-use std::path::PathBuf;
-
-use jiff::Timestamp;
-
 use crate::base::api::{PodSandboxConfig, PodSandboxMetadata};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodRef {
     pub(super) namespace: String,
     pub(super) name: String,
     pub(super) uid: String,
     pub(super) source: Source,
-    pub(super) log_directory: PathBuf,
 }
 
 /// Where kubelet got the pod from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Source {
     ApiServer,
-    /// A static pod's manifest, which kubelet first read at this time.
-    File(Timestamp),
+    /// A static pod's manifest, and when kubelet first read it. One that is put back has the same UID, but another time.
+    File(String),
     Url,
 }
 
@@ -30,7 +25,7 @@ impl PodRef {
         let PodSandboxMetadata { namespace, name, uid, .. } = config.metadata.as_ref()?;
         let source = match &**config.annotations.get("kubernetes.io/config.source")? {
             "api" => Source::ApiServer,
-            "file" => Source::File(config.annotations.get("kubernetes.io/config.seen")?.parse().ok()?),
+            "file" => Source::File(config.annotations.get("kubernetes.io/config.seen")?.clone()),
             "http" => Source::Url,
             _ => return None,
         };
@@ -39,13 +34,12 @@ impl PodRef {
             name: name.clone(),
             uid: uid.clone(),
             source,
-            log_directory: config.log_directory.clone().into(),
         })
     }
 
     #[cfg(test)]
     pub(super) fn example(name: &str, source: Source) -> Self {
-        Self { namespace: "default".into(), name: name.into(), uid: name.into(), source, log_directory: PathBuf::new() }
+        Self { namespace: "default".into(), name: name.into(), uid: name.into(), source }
     }
 }
 

@@ -163,21 +163,24 @@ impl Server {
         save.await.with_context(|| format!("post to {}", self.url))
     }
 
-    /// False if the server does not say. An error if the node is known to be another machine, which is what a
-    /// kubeconfig and a name that were both copied from elsewhere look like.
-    pub async fn node_is_this_machine(&self) -> Result<bool> {
+    /// Found if a live kubelet on this machine reports as the node. An error if the node is known to be another machine,
+    /// which is what a kubeconfig and a name that were both copied from elsewhere look like.
+    pub async fn own_node(&self) -> Result<Lookup<()>> {
         let name = &self.node_name;
-        let Lookup::Found(node) = self.look_up::<Value>(&format!("/api/v1/nodes/{name}")).await? else {
-            return Ok(false);
+        let status = match self.look_up::<Value>(&format!("/api/v1/nodes/{name}")).await? {
+            Lookup::Found(mut node) => node["status"].take(),
+            Lookup::NotFound => return Ok(Lookup::NotFound),
+            Lookup::Forbidden => return Ok(Lookup::Forbidden),
         };
-        let theirs = node["status"]["nodeInfo"]["bootID"].as_str().unwrap_or_default();
-        let ours = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("read the boot id")?;
+        let theirs = status["nodeInfo"]["bootID"].as_str().unwrap_or_default();
         ensure!(
-            theirs.is_empty() || theirs == ours.trim(),
+            theirs.is_empty() || theirs == crate::host::boot_id()?,
             Precondition,
             "node {name:?} reports another boot id than this machine's; check --node-name, and that kubelet runs"
         );
-        Ok(!theirs.is_empty())
+        let mut conditions = status["conditions"].as_array().into_iter().flatten();
+        let is_silent = conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "Unknown");
+        Ok(if theirs.is_empty() || is_silent { Lookup::NotFound } else { Lookup::Found(()) })
     }
 
     fn pods_url(&self) -> String {

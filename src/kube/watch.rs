@@ -1,6 +1,6 @@
 //! The deletion watch. While a call is slow, and only then, belay asks the API server whether its pod still exists.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,12 +12,9 @@ use super::fault_log::FaultLog;
 use super::follow;
 use super::kubeconfig::Access;
 use super::pod::PodRef;
-use super::server::Server;
+use super::server::{Lookup, Server};
 use crate::base::error::Result;
 use crate::base::lock;
-
-/// After an abort kubelet goes on to the pod's next container, whose calls need not be slow for a second first.
-const REMEMBERED_DELETIONS: usize = 256;
 
 pub struct Watch {
     pub access: Access,
@@ -31,7 +28,6 @@ pub struct Watch {
 struct State {
     /// The pods that have a slow call, by UID.
     waiting: HashMap<String, Waiting>,
-    deleted: VecDeque<String>,
     /// Never outlives the last entry of `waiting`.
     follower: Option<AbortHandle>,
 }
@@ -48,12 +44,8 @@ impl Watch {
         Arc::new(Self { access, state: Mutex::default(), pod_added: Notify::new(), fault_log })
     }
 
-    pub fn knows_deleted(&self, pod: &PodRef) -> bool {
-        lock(&self.state).deleted.contains(&pod.uid)
-    }
-
     /// Resolves on proof that the pod is deleted, replaced or finished, and otherwise never.
-    pub async fn deleted(self: &Arc<Self>, pod: &PodRef) {
+    pub async fn wait_for_deletion(self: &Arc<Self>, pod: &PodRef) {
         Interest::register(self, pod.clone()).deleted.cancelled().await;
     }
 
@@ -63,14 +55,10 @@ impl Watch {
         undecided.map(|waiting| waiting.pod.clone()).collect()
     }
 
+    /// Tells only the calls that wait now. A later one asks the server again.
     pub fn proven_deleted(&self, uid: &str) {
-        let mut state = lock(&self.state);
-        if let Some(waiting) = state.waiting.get(uid) {
+        if let Some(waiting) = lock(&self.state).waiting.get(uid) {
             waiting.deleted.cancel();
-        }
-        if !state.deleted.iter().any(|known| known == uid) {
-            state.deleted.push_front(uid.to_owned());
-            state.deleted.truncate(REMEMBERED_DELETIONS);
         }
     }
 }
@@ -82,10 +70,13 @@ pub async fn check(access: &Access) -> Result<String> {
     let node_name = server.node_name();
     let pods = server.list().await?;
     drop(server.watch(&pods.metadata.resource_version, Duration::from_secs(1)).await?);
-    let registered = server.node_is_this_machine().await?;
+    let registered = matches!(server.own_node().await?, Lookup::Found(()));
     // A kubelet that has not registered yet is no fault, if the credential bears the name out.
     if !registered && !server.credential_is_the_nodes().await? {
-        crate::bail!(NotFound, "the cluster has no node {node_name:?}; set --node-name to kubelet's node name");
+        crate::bail!(
+            NotFound,
+            "the cluster has no node {node_name:?} with a live kubelet; set --node-name to kubelet's node name"
+        );
     }
     Ok(node_name.into())
 }
@@ -101,17 +92,12 @@ impl<'a> Interest<'a> {
     fn register(watch: &'a Arc<Watch>, pod: PodRef) -> Self {
         let uid = pod.uid.clone();
         let mut state = lock(&watch.state);
-        let known = state.deleted.contains(&uid);
         let first = || Waiting { pod, calls: 0, deleted: CancellationToken::new() };
         let waiting = state.waiting.entry(uid.clone()).or_insert_with(first);
         waiting.calls += 1;
         let deleted = waiting.deleted.clone();
-        if known {
-            deleted.cancel();
-        } else {
-            state.follower.get_or_insert_with(|| tokio::spawn(follow::run(watch.clone())).abort_handle());
-            watch.pod_added.notify_one();
-        }
+        state.follower.get_or_insert_with(|| tokio::spawn(follow::run(watch.clone())).abort_handle());
+        watch.pod_added.notify_one();
         Self { watch, uid, deleted }
     }
 }

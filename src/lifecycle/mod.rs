@@ -64,7 +64,6 @@ pub enum Cause {
     PodDeleted,
     ManifestRemoved,
     ManifestChanged,
-    Evicted,
     ParentVanished,
     Superseded,
     Shutdown,
@@ -161,14 +160,12 @@ impl Verb {
 
 impl Cause {
     /// What can end a sandbox's create.
-    pub const OF_ABORTS: [Self; 11] = [
+    pub const OF_ABORTS: [Self; 9] = [
         Self::Stopped,
         Self::Removed,
         Self::CallerLeft,
         Self::PodDeleted,
         Self::ManifestRemoved,
-        Self::ManifestChanged,
-        Self::Evicted,
         Self::ParentVanished,
         Self::Superseded,
         Self::Shutdown,
@@ -177,7 +174,7 @@ impl Cause {
 
     /// Whether kubelet no longer wants the pod, although it still waits for the call.
     pub fn is_pod_unwanted(self) -> bool {
-        matches!(self, Self::PodDeleted | Self::ManifestRemoved | Self::ManifestChanged | Self::Evicted)
+        matches!(self, Self::PodDeleted | Self::ManifestRemoved | Self::ManifestChanged)
     }
 
     /// For a sandbox's metrics and JSON.
@@ -189,7 +186,6 @@ impl Cause {
             Self::PodDeleted => "pod-deleted",
             Self::ManifestRemoved => "manifest-removed",
             Self::ManifestChanged => "manifest-changed",
-            Self::Evicted => "evicted",
             Self::ParentVanished => "parent-cgroup-vanished",
             Self::Superseded => "superseded",
             Self::Shutdown => "shutdown",
@@ -209,8 +205,7 @@ impl fmt::Display for Cause {
             Self::CallerLeft => "the caller cancelled, disconnected or reached its deadline",
             Self::PodDeleted => "pod was deleted",
             Self::ManifestRemoved => "its manifest was removed",
-            Self::ManifestChanged => "its manifest was changed",
-            Self::Evicted => "its log folder was removed, as kubelet does for a pod that it has evicted",
+            Self::ManifestChanged => "its manifest no longer names the image",
             Self::ParentVanished => "its parent cgroup vanished",
             Self::Superseded => "superseded by a higher attempt",
             Self::Shutdown => "belay is shutting down",

@@ -9,8 +9,10 @@ use belay_lab::daemon::belay_binary;
 use belay_lab::prelude::*;
 
 use crate::doubt;
+use crate::hooks::only_post_start_is_given_up;
 use crate::relay::Relay;
 use crate::slow::{SOURCE, SlowCreate, bound_pod, config_of, watches, watches_exceed};
+use crate::stage::same;
 
 #[derive(Clone, Copy, Debug)]
 enum End {
@@ -47,14 +49,43 @@ impl End {
 fn only_proof_cancels_a_slow_create() {
     on_node(async |node| {
         let cluster = &Cluster::start(node).await?;
+        scenario!(a_cluster_that_the_node_has_left_proves_nothing(node, cluster))?;
+        register_node(cluster, "True").await?;
         scenario!(each_end_aborts_its_own_create_over_one_connection(node, cluster))?;
         scenario!(a_pod_that_ended_before_its_create_is_caught(node, cluster))?;
         scenario!(static_crictl_and_ready_pods_are_left_alone(node, cluster))?;
         scenario!(doctor_checks_the_credential_and_the_name(cluster))?;
         scenario!(kubelets_kubeconfig_is_found_unless_that_is_turned_off(node, cluster))?;
         scenario!(a_proxy_url_is_used(node, cluster))?;
+        scenario!(only_post_start_is_given_up(node, cluster))?;
         doubt::cancels_nothing(node, cluster).await
     });
+}
+
+/// As kubelet would. The node controller sets `Unknown` for a kubelet that has fallen silent.
+async fn register_node(cluster: &Cluster<'_>, ready: &str) -> Result<()> {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let status = json!({"nodeInfo": {"bootID": boot_id.trim()}, "conditions": [{"type": "Ready", "status": ready}]});
+    cluster.kubectl(&format!("delete node {NODE_NAME} --ignore-not-found")).await?;
+    cluster.post("/api/v1/nodes", &json!({"metadata": {"name": NODE_NAME}, "status": status})).await.map(drop)
+}
+
+/// The kubeconfig of the old cluster still works, and that cluster has never heard of kubelet's pods.
+async fn a_cluster_that_the_node_has_left_proves_nothing(node: &Node, cluster: &Cluster<'_>) -> Result<()> {
+    for name in ["node-deleted", "node-silent"] {
+        if name == "node-silent" {
+            register_node(cluster, "Unknown").await?;
+        }
+        let mut belay = cluster.belay().start().await?;
+        let log_start = belay.log().len();
+        let create = SlowCreate::start(node, &belay, &pod(name).annotation(SOURCE, "api")).await?;
+        eventually(async || same(belay.log()[log_start..].contains("no kubelet reports to this cluster"), true))
+            .await?;
+        create.succeeds(&belay).await?;
+        belay.sweep_clean().await?;
+        belay.terminate().await?;
+    }
+    Ok(())
 }
 
 async fn each_end_aborts_its_own_create_over_one_connection(node: &Node, cluster: &Cluster<'_>) -> Result<()> {
@@ -63,6 +94,7 @@ async fn each_end_aborts_its_own_create_over_one_connection(node: &Node, cluster
     cluster.pki.issue_for_node(NODE_NAME).await?.write_kubeconfig(&kubeconfig, &relay.address)?;
     let mut belay = cluster.belay().flag("--kubeconfig", kubeconfig).start().await?;
     assert_eq!(relay.accepted(), 0, "nothing is slow yet");
+    let (log_start, before) = (belay.log().len(), watches(cluster)?);
 
     let bystander = SlowCreate::start(node, &belay, &config_of(&bound_pod(cluster, "bystander").await?)).await?;
     let mut doomed = Vec::new();
@@ -70,7 +102,7 @@ async fn each_end_aborts_its_own_create_over_one_connection(node: &Node, cluster
         let pod = end.pod(cluster, "during").await?;
         doomed.push((end, SlowCreate::start(node, &belay, &config_of(&pod)).await?, pod));
     }
-    watches_exceed(cluster, 0).await?;
+    watches_exceed(cluster, before).await?;
     relay.settles_at(1).await?;
     for (end, create, pod) in doomed {
         end.befall(cluster, &pod).await?;
@@ -81,7 +113,7 @@ async fn each_end_aborts_its_own_create_over_one_connection(node: &Node, cluster
 
     let listed: Vec<String> = belay.list().await?.into_iter().map(|sandbox| sandbox.id).collect();
     assert_eq!(listed, [id], "an aborted create leaves no sandbox");
-    assert_eq!(doubt::complaints(&belay.log()), [""; 0]);
+    assert_eq!(doubt::complaints(&belay.log()[log_start..]), [""; 0]);
     belay.sweep_clean().await?;
     belay.terminate().await
 }

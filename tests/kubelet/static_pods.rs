@@ -3,6 +3,7 @@
 use std::fs;
 
 use belay_lab::cluster::{KubeletLauncher, Manifest, Site, StaticPod, Wait};
+use belay_lab::node::STATIC_PODS;
 use belay_lab::prelude::*;
 use futures_util::future::try_join_all;
 
@@ -25,7 +26,30 @@ fn a_static_pods_manifest_stands_in_for_the_api_server() {
             a_manifest_that_is_put_back_does_not_wait_for_the_abandoned_pull,
             a_removal_frees_the_address_wherever_the_start_is_stuck,
             edits_that_kubelet_ignores_cancel_nothing,
+            a_misplaced_key_ends_no_hook,
+            a_comment_after_the_last_container_went_cancels_nothing,
         )
+    });
+}
+
+/// inotify tells kubelet nothing of the move, and this kubelet does not list the directory again, so it wants the pod.
+#[test]
+fn a_static_pod_starts_although_kubelet_never_sees_its_manifest_go() {
+    on_node(async |node| {
+        let belay = node.belay().await?;
+        let (_registry, busybox) = serve_busybox(node).await?;
+        let pod = StaticPod::new("etcd");
+        pod.write(&Manifest::new("etcd", &busybox))?;
+        let mut add = node.cni.hold_add_of(&pod.name);
+        let launcher = KubeletLauncher::standalone(node, &belay.socket);
+        let _kubelet = launcher.config(json!({"fileCheckFrequency": "1h"})).spawn()?;
+        add.reached().await?;
+        fs::rename(STATIC_PODS, format!("{STATIC_PODS}.off"))?;
+        add.reached().await.context("the first try was not aborted")?;
+        add.reached().await.context("the second try was not aborted")?;
+        add.open();
+        eventually(async || pod.running(&belay).await).await?;
+        same(node.cni.adds_for(&pod.name).len(), 3)
     });
 }
 
@@ -43,6 +67,7 @@ async fn a_manifest_that_is_put_back_does_not_wait_for_the_abandoned_pull(node: 
     crawl.download_ended().await
 }
 
+/// A hook is left to run, so that wait is not among these.
 async fn a_removal_frees_the_address_wherever_the_start_is_stuck(node: &Standalone<'_>) -> Result<()> {
     let cni = &node.site.node.cni;
     let remove = async |wait: Wait| {
@@ -54,7 +79,7 @@ async fn a_removal_frees_the_address_wherever_the_start_is_stuck(node: &Standalo
         pod.remove()?;
         eventually(async || same(cni.has_lease_for(&pod.name), false)).await.with_context(|| format!("{wait:?}"))
     };
-    try_join_all(Wait::ALL.map(remove)).await.map(drop)
+    try_join_all(Wait::ALL.into_iter().filter(|wait| *wait != Wait::PostStart).map(remove)).await.map(drop)
 }
 
 /// The pod's one sandbox shows that kubelet took none of these for a new pod either.
@@ -66,17 +91,48 @@ async fn edits_that_kubelet_ignores_cancel_nothing(node: &Standalone<'_>) -> Res
     sh(format!("touch {:?}", pod.file)).await?;
     fs::write(pod.file.with_file_name(".patient.json.swp"), "b0VIM")?;
     pod.write(&manifest.spec(json!({"restartPolicy": "Always", "hostPID": false, "noSuchField": 1})))?;
-
-    // This pod's abort shows that belay has looked at the folder since.
-    let control = StaticPod::new("control");
-    let (mut control_hold, manifest) =
-        node.site.hold(Wait::Pull, &control.name, Manifest::new("control", &node.busybox))?;
-    control.write(&manifest)?;
-    control_hold.reached().await?;
-    control.remove()?;
-    control_hold.download_ended().await?;
-
+    control_is_aborted(node, "after-edits").await?;
     drop(hold);
     eventually(async || pod.running(node.belay).await).await?;
     same(node.site.node.cni.adds_for(&pod.name).len(), 1)
+}
+
+async fn a_misplaced_key_ends_no_hook(node: &Standalone<'_>) -> Result<()> {
+    let pod = StaticPod::new("misplaced");
+    let manifest = Manifest::new("misplaced", &node.busybox).spec(json!({"restartPolicy": "Never", "args": ["one"]}));
+    let (mut hold, manifest) = node.site.hold(Wait::PostStart, &pod.name, manifest)?;
+    pod.write(&manifest)?;
+    hold.reached().await?;
+    let first = pod.running(node.belay).await?;
+    pod.write(&manifest.spec(json!({"args": ["two"]})))?;
+    control_is_aborted(node, "after-key").await?;
+    same(pod.running(node.belay).await?.id, first.id)?;
+    same(node.belay.log().contains(&format!("/{} aborted", pod.name)), false)
+}
+
+/// The shorter manifest looks like the longer one, half written.
+async fn a_comment_after_the_last_container_went_cancels_nothing(node: &Standalone<'_>) -> Result<()> {
+    let pod = StaticPod::new("shrunk");
+    let main = Manifest::new("shrunk", &node.busybox).0["spec"]["containers"][0].to_string();
+    let short = format!("apiVersion: v1\nkind: Pod\nmetadata: {{name: shrunk}}\nspec:\n  containers:\n  - {main}\n");
+    pod.write_text(&format!("{short}  - {}\n", main.replace("main", "side")))?;
+    eventually(async || pod.running(node.belay).await).await?;
+    let mut add = node.site.node.cni.hold_add_of(&pod.name);
+    pod.write_text(&short)?;
+    add.reached().await?;
+    pod.write_text(&format!("# Now without its helper.\n{short}"))?;
+    control_is_aborted(node, "after-comment").await?;
+    add.open();
+    eventually(async || pod.running(node.belay).await).await?;
+    same(node.site.node.cni.adds_for(&pod.name).len(), 2)
+}
+
+/// Returns once belay has had the time to act on any earlier change.
+async fn control_is_aborted(node: &Standalone<'_>, name: &str) -> Result<()> {
+    let control = StaticPod::new(name);
+    let (mut hold, manifest) = node.site.hold(Wait::Pull, &control.name, Manifest::new(name, &node.busybox))?;
+    control.write(&manifest)?;
+    hold.reached().await?;
+    control.remove()?;
+    hold.download_ended().await
 }

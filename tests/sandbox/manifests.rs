@@ -24,7 +24,7 @@ async fn hung_static_pod(node: &Node, belay: &Daemon, name: &str) -> Result<Hung
     hang(node, belay, &static_pod(name)).await
 }
 
-/// Returns once belay has looked at the folder, and all that was done to it before has settled.
+/// Returns once belay has had the time to act on any earlier change.
 async fn control_is_aborted(node: &Node, belay: &Daemon) -> Result<()> {
     let control = hung_static_pod(node, belay, "control").await?;
     fs::remove_file(file("control"))?;
@@ -32,24 +32,18 @@ async fn control_is_aborted(node: &Node, belay: &Daemon) -> Result<()> {
 }
 
 #[test]
-fn a_manifest_that_is_gone_or_means_something_else_aborts_the_create() {
+fn a_manifest_that_is_gone_aborts_the_create() {
     on_node(async |node| {
         let belay = node.belay().await?;
-        let edits = [
-            ("removed", "rm $f", "was removed"),
-            ("hidden", "mv $f .$f", "was removed"),
-            ("renamed", "mv $f other-$f", "was changed"),
-            ("image", "sed -i s/web:1/web:2/ $f", "was changed"),
-            ("grown", "echo '  hostNetwork: true' >>$f", "was changed"),
-            ("another", "sed -i s/another/yet-another/ $f", "was removed"),
-        ];
+        fs::write(file("broken-bystander"), "oops: [")?;
+        let edits = [("removed", "rm $f"), ("hidden", "mv $f .$f"), ("another", "sed -i s/another/yet-another/ $f")];
         let mut creates = Vec::new();
-        for (name, script, cause) in edits {
-            creates.push((hung_static_pod(node, &belay, name).await?, cause));
+        for (name, script) in edits {
+            creates.push(hung_static_pod(node, &belay, name).await?);
             sh(format!("cd {STATIC_PODS}; f={name}.yaml; {script}")).await?;
         }
-        for (hung, cause) in creates {
-            hung.run.await.refused(Code::Aborted, &["CNI ADD", "its manifest", cause])?;
+        for hung in creates {
+            hung.run.await.refused(Code::Aborted, &["CNI ADD", "its manifest was removed"])?;
         }
         belay.clean().await
     });
@@ -68,6 +62,8 @@ fn nothing_else_does() {
             ("mistyped", "echo 'oops: [' >>$f"),
             ("commented", "sed -i '1i # The shop.' $f"),
             ("windows", r"sed -i 's/$/\r/; 1s/^/\xef\xbb\xbf/' $f"),
+            ("misplaced", "echo '  args: [two]' >>$f"),
+            ("dangling", "ln -sf /nowhere $f"),
             ("defaulted", "echo '  restartPolicy: Always' >>$f"),
         ];
         let mut creates = Vec::new();
@@ -99,17 +95,18 @@ fn nothing_else_does() {
 fn a_manifest_that_went_before_the_first_call_counts_and_can_be_put_back() {
     on_node(async |node| {
         let belay = node.belay().await?;
-        fs::write(file("web"), text("web"))?;
+        fs::create_dir_all("/var/lib/kubelet")?;
+        fs::write("/var/lib/kubelet/config.yaml", format!("staticPodPath: {STATIC_PODS}"))?;
         let withdrawn = static_pod("web");
-        control_is_aborted(node, &belay).await?;
-        fs::remove_file(file("web"))?;
         // On a slow machine the abort comes before the plugin has reached the gate, so that is not waited for.
         let gate = node.cni.hold_add_of("web-node");
         belay.run(&withdrawn).await.refused(Code::Aborted, &["its manifest was removed"])?;
         gate.open();
-        let adds = node.cni.adds_for("web-node").len();
-        belay.run(&withdrawn).await.refused(Code::Aborted, &["shop/web-node", "its manifest was removed"])?;
-        ensure!(node.cni.adds_for("web-node").len() == adds, "the next call was not refused at once");
+        let image = "127.0.0.1:1/web:1";
+        belay
+            .pull_for(image, &withdrawn)
+            .await
+            .refused(Code::Aborted, &["shop/web-node", "its manifest was removed"])?;
 
         // kubelet gives it the same UID.
         let Hung { run, gate, .. } = hung_static_pod(node, &belay, "web").await?;
@@ -117,6 +114,34 @@ fn a_manifest_that_went_before_the_first_call_counts_and_can_be_put_back() {
         gate.open();
         run.await?;
         belay.sweep_clean().await
+    });
+}
+
+#[test]
+fn a_pull_ends_once_its_image_is_no_longer_named_and_only_once() {
+    on_node(async |node| {
+        let belay = node.belay().await?;
+        let registry = Registry::start(node).await?;
+        let image = Image::busybox()?.build();
+        let (dropped, kept) = (registry.push("dropped:latest", &image), registry.push("kept:1", &image));
+        let with_volume = |reference: &str| {
+            text("web").replace("web:1", &kept) + &format!("  volumes: [{{image: {{reference: '{reference}'}}}}]\n")
+        };
+        fs::write(file("web"), with_volume(dropped.trim_end_matches(":latest")))?;
+        let config = static_pod("web");
+        belay.run(&config).await?;
+        let mut crawl = registry.on("GET /blobs/", Fault::Crawl(64));
+        let (of_dropped, of_kept) = (belay.pull_for(&dropped, &config), belay.pull_for(&kept, &config));
+        crawl.reached().await?;
+        fs::write(file("web"), with_volume("other"))?;
+        of_dropped.await.refused(Code::Aborted, &["shop/web-node", "no longer names the image"])?;
+
+        // kubelet keeps the pod for a while if it finds the new manifest invalid.
+        let repeated = belay.pull_for(&dropped, &config);
+        control_is_aborted(node, &belay).await?;
+        drop(crawl);
+        assert_eq!(repeated.await?, of_kept.await?);
+        Ok(())
     });
 }
 
@@ -129,8 +154,6 @@ fn the_path_may_be_one_file_or_a_folder_that_is_made_later() {
             fs::create_dir_all(&folder)?;
             fs::write(&manifest, text("web"))?;
             let hung = hang(node, &belay, &static_pod("web")).await?;
-            // belay opens a watch on the path when it first finds it, in the same look that reads the manifest.
-            eventually(async || sh(format!("grep -qs '^inotify wd' /proc/{}/fdinfo/*", belay.pid())).await).await?;
             fs::remove_file(&manifest)?;
             hung.run.await.refused(Code::Aborted, &["its manifest was removed"])?;
             belay.terminate().await?;

@@ -176,6 +176,12 @@ impl Cri {
         call!(self, images.pull_image, request, |reply| reply.image_ref)
     }
 
+    pub fn pull_for(&self, image: &str, pod: &PodSandboxConfig) -> Call<String> {
+        let request =
+            PullImageRequest { image: Some(image_spec(image)), auth: None, sandbox_config: Some(pod.clone()) };
+        call!(self, images.pull_image, request, |reply| reply.image_ref)
+    }
+
     pub fn remove_image(&self, image: &str) -> Call<()> {
         call!(self, images.remove_image, RemoveImageRequest { image: Some(image_spec(image)) }, drop)
     }

@@ -24,8 +24,12 @@ impl StaticPod {
 
     /// Replaces the manifest in one step.
     pub fn write(&self, manifest: &Manifest) -> Result<()> {
+        self.write_text(&format!("{:#}\n", manifest.0))
+    }
+
+    pub fn write_text(&self, text: &str) -> Result<()> {
         let staged = Path::new(STATIC_PODS).join(format!(".{}", self.name));
-        fs::write(&staged, format!("{:#}\n", manifest.0))?;
+        fs::write(&staged, text)?;
         Ok(fs::rename(staged, &self.file)?)
     }
 

@@ -158,6 +158,10 @@ impl Storm<'_> {
             self.holds.add(wait.name());
         }
         sleep(Duration::from_millis(dice.u64(..2000))).await;
+        // A manifest never ends a hook, and ends a start only after kubelet's next look at the directory.
+        if matches!((&placed, wait), (Placed::Static(_), Some(Wait::OciStart | Wait::PostStart))) {
+            drop(hold);
+        }
         let took = self.delete(placed).await?;
         self.times.borrow_mut().push(took);
         Ok(())
