@@ -1,5 +1,4 @@
-//! Generates the gRPC types from `proto/`, with protox in place of protoc, and tells the linker how to lay out both
-//! programs.
+//! Generates the gRPC types from `proto/`, with protox in place of protoc, and has the monitor linked statically.
 
 use std::error::Error;
 use std::path::Path;
@@ -53,33 +52,8 @@ const STATIC_LIBRARIES: [(&str, &str); 5] = [
     ("crypto", "libc.a"),
 ];
 
-/// Parts of the symbol names of code that many nodes never run.
-const OPTIONAL_CODE: &[&str] = &[
-    // YAML and CDI
-    "serde_saphyr granit_parser annotate_snippets belay*cdi",
-    // systemd and D-Bus
-    "belay*systemd zbus zvariant async_io async_task",
-    // The API server's client, and its elliptic curves
-    "kube k8s_openapi rustls webpki jsonpath pest regex aho_corasick",
-    "25519 fe_loose ge_double table_select ring_core*p256 ring_core*p384 nistz",
-    // gVisor, SELinux and resizing
-    "belay*gvisor belay*selinux belay*relabel belay*resize",
-    // Exec, attach and port-forward
-    "tungstenite belay*6stream belay..stream",
-    // Commands other than the daemon, and the calls that they make
-    "belay*doctor belay*import belay*admin belay*cli*client belay*cli*pods belay*cli*output belay*cli*manual",
-    "indicatif console clap_complete clap_mangen clap_builder*output tonic*transport*channel tonic*client",
-    // Config files, metrics, and text that is not ASCII
-    "toml prometheus_client*encoding encoding_rs idna icu_",
-    // zstd
-    "ZSTD HUF_ FSE_",
-    // Errors and backtraces
-    "core..fmt..Debug clap_builder*error jiff*error gimli addr2line rustc_demangle miniz_oxide",
-];
-
 fn main() -> Result<(), Box<dyn Error>> {
     link_monitor_statically()?;
-    group_optional_code()?;
     generate_grpc()
 }
 
@@ -94,21 +68,6 @@ fn link_monitor_statically() -> Result<(), Box<dyn Error>> {
     }
     println!("cargo:rustc-link-arg-bin=belay-monitor=-static-pie");
     println!("cargo:rustc-link-arg-bin=belay-monitor=-L{}", scripts.display());
-    Ok(())
-}
-
-/// The kernel maps 64 KiB of code at each page fault, so code that never runs is resident if it lies among code that
-/// does. Kept apart, it saves an idle daemon about 1 MiB.
-fn group_optional_code() -> Result<(), Box<dyn Error>> {
-    // mold and gold do not know `INSERT`.
-    if std::env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("ld=") {
-        return Ok(());
-    }
-    let names = OPTIONAL_CODE.iter().flat_map(|group| group.split(' '));
-    let sections = String::from_iter(names.map(|name| format!(" .text.*{name}*")));
-    let script = Path::new(&std::env::var("OUT_DIR")?).join("optional.ld");
-    std::fs::write(&script, format!("SECTIONS {{ .text.optional : {{ *({sections}) }} }} INSERT AFTER .text;"))?;
-    println!("cargo:rustc-link-arg-bin=belay=-T{}", script.display());
     Ok(())
 }
 
