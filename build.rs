@@ -3,8 +3,6 @@
 use std::error::Error;
 use std::path::Path;
 
-use protox::prost_reflect::prost_types::field_descriptor_proto::Type;
-
 /// The messages that records embed. Their field names are part of the stored format.
 const STORED: &[&str] = &[
     "ContainerMetadata",
@@ -38,10 +36,6 @@ const SHOWN: &[&str] = &[
     "LinuxContainerSecurityContext",
 ];
 
-/// Their items are encoded ahead of time. On the wire, a message inside another is the same as its bytes.
-const LISTS: &[&str] =
-    &["ListContainersResponse", "ListPodSandboxResponse", "StreamContainersResponse", "StreamPodSandboxesResponse"];
-
 /// For each shared library that a Rust program or a crate of ours names, the archives that take its place. The monitor
 /// calls nothing of the others.
 const STATIC_LIBRARIES: [(&str, &str); 5] = [
@@ -73,7 +67,7 @@ fn link_monitor_statically() -> Result<(), Box<dyn Error>> {
 
 fn generate_grpc() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
-    let mut descriptors = protox::compile(["cri/services.proto"], ["proto"])?;
+    let descriptors = protox::compile(["cri/services.proto"], ["proto"])?;
     let admin = protox::compile(["belay/admin.proto"], ["proto"])?;
 
     let mut methods = Vec::new();
@@ -103,11 +97,5 @@ fn generate_grpc() -> Result<(), Box<dyn Error>> {
     }
     builder = builder
         .field_attribute(".runtime.v1.KeyValue.value", r#"#[serde(serialize_with = "crate::base::text::serialize")]"#);
-    let messages = descriptors.file.iter_mut().flat_map(|file| &mut file.message_type);
-    for list in messages.filter(|message| LISTS.contains(&message.name())) {
-        builder = builder.bytes(format!(".runtime.v1.{}", list.name()));
-        list.field[0].set_type(Type::Bytes);
-        list.field[0].type_name = None;
-    }
     Ok(builder.compile_fds(descriptors)?)
 }

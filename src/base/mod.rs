@@ -6,7 +6,6 @@ pub mod connect;
 pub mod error;
 pub mod failpoint;
 pub mod id;
-pub mod listing;
 pub mod metrics;
 pub mod retry;
 pub mod subject;

@@ -16,7 +16,6 @@ use crate::base::api::{LinuxContainerResources, LinuxContainerUser};
 use crate::base::error::{Error, Kind, Result};
 use crate::base::failpoint;
 use crate::base::id::Id;
-use crate::base::listing::Listing;
 use crate::format_err;
 use crate::host::cgroup::Tracker;
 use crate::host::record::RecordFile;
@@ -31,7 +30,6 @@ pub(super) const EXEC_STARTS: usize = 8;
 pub struct Container {
     pub id: Id,
     pub record: Record,
-    pub listing: Listing,
     pub span: Span,
     /// Fired by the owner when the container begins to end. Slow steps watch it.
     pub token: CancellationToken,

@@ -16,7 +16,6 @@ use super::volumes::VolumeCopy;
 use crate::base::api::LinuxContainerUser;
 use crate::base::error::{Error, Result};
 use crate::base::id::Id;
-use crate::base::listing::Listing;
 use crate::cdi::Edits;
 use crate::format_err;
 use crate::host::sealed::SealedCopy;
@@ -79,7 +78,6 @@ impl State {
         let container = Arc::new(Container {
             id,
             record,
-            listing: Listing::default(),
             span,
             token: CancellationToken::new(),
             node: node.clone(),

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::future::try_join_all;
 
 use super::{Service, has_labels};
@@ -30,7 +29,7 @@ impl Service {
         self.pods.containers(id).into_iter().filter(is_wanted)
     }
 
-    pub(super) fn containers(&self, filter: Option<ContainerFilter>) -> Vec<Bytes> {
+    pub(super) fn containers(&self, filter: Option<ContainerFilter>) -> Vec<api::Container> {
         let filter = filter.unwrap_or_default();
         let summary = |container: Arc<Container>| {
             let record = &container.record;
@@ -47,7 +46,7 @@ impl Service {
                 labels: record.labels.clone(),
                 annotations: record.annotations.clone(),
             };
-            filter.state.is_none_or(|wanted| wanted.state == state).then(|| container.listing.in_state(state, describe))
+            filter.state.is_none_or(|wanted| wanted.state == state).then(describe)
         };
         self.select_containers(&filter.id, &filter.pod_sandbox_id, &filter.label_selector).filter_map(summary).collect()
     }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::future::try_join_all;
 
 use super::{Service, has_labels, stats};
@@ -24,7 +23,7 @@ impl Service {
             .filter(|sandbox| has_labels(&sandbox.record.config.labels, labels))
     }
 
-    pub(super) fn sandboxes(&self, filter: Option<PodSandboxFilter>) -> Vec<Bytes> {
+    pub(super) fn sandboxes(&self, filter: Option<PodSandboxFilter>) -> Vec<PodSandbox> {
         let filter = filter.unwrap_or_default();
         let summary = |sandbox: Arc<Sandbox>| {
             let config = &sandbox.record.config;
@@ -38,7 +37,7 @@ impl Service {
                 annotations: config.annotations.clone(),
                 runtime_handler: sandbox.record.handler_name().into(),
             };
-            filter.state.is_none_or(|wanted| wanted.state == state).then(|| sandbox.listing.in_state(state, describe))
+            filter.state.is_none_or(|wanted| wanted.state == state).then(describe)
         };
         self.select_sandboxes(&filter.id, &filter.label_selector).filter_map(summary).collect()
     }

@@ -20,7 +20,6 @@ use super::timeline::Timeline;
 use crate::base::api::PodSandboxMetadata;
 use crate::base::error::{Error, Result};
 use crate::base::id::Id;
-use crate::base::listing::Listing;
 use crate::container::{Container, CpuMeter, Pod};
 use crate::format_err;
 use crate::host::call::CallStatus;
@@ -35,7 +34,6 @@ use crate::pod::mailbox::{Mailbox, Resources};
 pub struct Sandbox {
     pub id: Id,
     pub record: Record,
-    pub listing: Listing,
     pub span: Span,
     /// Fired by the owner when the sandbox begins to end. Slow steps and streams watch it.
     pub token: CancellationToken,

@@ -72,7 +72,6 @@ impl State {
             span: tracing::error_span!(parent: None, "pod", namespace, name, %id),
             id,
             record,
-            listing: Default::default(),
             token: CancellationToken::new(),
             calls: Default::default(),
             plugin: Default::default(),
