@@ -13,11 +13,12 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::digest::Digest;
-use super::registry::{Backoff, BlobBody, Endpoint, Failure, MOST_CONNECTIONS};
+use super::registry::{BlobBody, Endpoint, Failure, MOST_CONNECTIONS, Retries};
 use super::store::Claim;
 use super::workers::{FILES, Workers};
 use crate::base::error::{Kind, Result};
 use crate::base::lock;
+use crate::base::retry::Backoff;
 use crate::format_err;
 
 /// A download that gets this much further has earned a fresh set of retries.
@@ -30,9 +31,8 @@ const SHORTEST_MEASUREMENT: Duration = Duration::from_millis(200);
 const LEAST_GAIN: f64 = 1.2;
 /// With this many pieces waiting for it, the unpacker is the limit and the network is not.
 const LARGE_BACKLOG: u64 = 8;
-/// Between tries to add connections, doubling after each that fails.
-const FIRST_PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Between tries to add connections.
+const BACKOFF: Backoff = Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(60) };
 
 /// Makes at least one request even if nothing is missing, since only that shows that the caller may read the blob.
 pub async fn fetch(from: &Endpoint, blob: &Digest, download: &Arc<Claim>, workers: &Workers) -> Result<()> {
@@ -75,7 +75,7 @@ impl Fetch<'_> {
     async fn run(&self) -> Result<()> {
         let mut requests = FuturesUnordered::new();
         let mut widths = self.width.subscribe();
-        let mut backoff = Backoff::default();
+        let mut retries = Retries::default();
         let mut mark = self.download.arrived();
         loop {
             let width = *widths.borrow_and_update();
@@ -107,10 +107,10 @@ impl Fetch<'_> {
                 Err(failure) => {
                     let saved = self.download.arrived();
                     if saved >= mark + REAL_PROGRESS {
-                        backoff = Backoff::default();
+                        retries = Retries::default();
                         mark = saved;
                     }
-                    backoff.wait(failure).await?;
+                    retries.wait(failure).await?;
                 }
             }
         }
@@ -191,7 +191,7 @@ impl Fetch<'_> {
 
     /// Ends only if the host does not serve ranges.
     async fn add_connections(&self) {
-        let mut pause = FIRST_PAUSE;
+        let mut failures = 0;
         // What a new connection takes to deliver its first byte, once that is known.
         let mut delay = None;
         let mut rate = self.measure(Duration::ZERO).await;
@@ -216,8 +216,8 @@ impl Fetch<'_> {
                     rate = higher;
                     continue;
                 }
-                sleep(pause).await;
-                pause = LONGEST_PAUSE.min(pause * 2);
+                failures += 1;
+                sleep(BACKOFF.pause(failures)).await;
             }
             rate = self.measure(delay.unwrap_or_default()).await;
         }

@@ -9,7 +9,7 @@ use url::Url;
 
 use super::blob::BlobBody;
 use super::hosts::{self, authority};
-use super::http::{Authorization, Backoff, Failure, Http, Request, Response};
+use super::http::{Authorization, Failure, Http, Request, Response, Retries};
 use super::login::{self, Access, Challenge, Secret};
 use super::token::TokenRequest;
 use crate::base::error::{Kind, Result};
@@ -33,12 +33,12 @@ impl Endpoint {
 
     /// A manifest or a config, whole.
     pub async fn document(&self, path: &str) -> Result<Vec<u8>> {
-        let mut backoff = Backoff::default();
+        let mut retries = Retries::default();
         loop {
             let fetch = async { self.http.body(self.request(Method::GET, path, None).await?, LARGEST_DOCUMENT).await };
             match fetch.await {
                 Ok(body) => return Ok(body),
-                Err(failure) => backoff.wait(failure).await?,
+                Err(failure) => retries.wait(failure).await?,
             }
         }
     }
@@ -56,9 +56,9 @@ impl Endpoint {
 
     /// Asks whether this caller could download a blob.
     pub async fn confirm(&self, blob: &Digest) -> Result<()> {
-        let mut backoff = Backoff::default();
+        let mut retries = Retries::default();
         while let Err(failure) = self.request(Method::HEAD, &format!("blobs/{blob}"), None).await {
-            backoff.wait(failure).await?;
+            retries.wait(failure).await?;
         }
         Ok(())
     }

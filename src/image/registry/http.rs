@@ -20,8 +20,9 @@ use super::connect::{ConnectError, Connector, Network};
 use super::hosts::{Host, authority};
 use super::tls;
 use crate::base::error::{Error, Kind, Result};
+use crate::base::retry::{Backoff, jittered};
 use crate::base::text::excerpt;
-use crate::{format_err, host};
+use crate::format_err;
 
 /// For one blob. Only HTTP/1.1 is spoken, so each request has a TCP connection and a window of its own.
 pub const MOST_CONNECTIONS: usize = 16;
@@ -30,8 +31,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_BUFFER: usize = 256 << 10;
 const MOST_REDIRECTS: usize = 10;
 const MOST_RETRIES: u32 = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const BACKOFF: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30) };
 
 pub struct Failure {
     pub error: Error,
@@ -56,22 +56,20 @@ impl From<Error> for Failure {
 }
 
 #[derive(Default)]
-pub struct Backoff {
-    retries: u32,
+pub struct Retries {
+    count: u32,
 }
 
-impl Backoff {
+impl Retries {
     /// Waits until the next try is due, or gives the failure back as final.
     pub async fn wait(&mut self, Failure { error, retry }: Failure) -> Result<()> {
         let Some(asked) = retry else { return Err(error) };
-        if self.retries == MOST_RETRIES {
+        if self.count == MOST_RETRIES {
             return Err(error.within(format_args!("gave up after {} tries", MOST_RETRIES + 1)));
         }
-        // The nodes of a cluster fail together, and should not come back together.
-        let jitter = 1.0 + (host::now() % 1009) as f64 / 4000.0;
-        let pause = (FIRST_PAUSE * (1 << self.retries)).max(asked).min(LONGEST_PAUSE).mul_f64(jitter);
+        self.count += 1;
+        let pause = jittered(asked.clamp(BACKOFF.pause(self.count), BACKOFF.longest));
         tracing::info!("trying again in {:.2}s: {error}", pause.as_secs_f64());
-        self.retries += 1;
         tokio::time::sleep(pause).await;
         Ok(())
     }

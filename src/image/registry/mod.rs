@@ -16,7 +16,7 @@ pub use self::blob::BlobBody;
 pub use self::connect::Network;
 pub use self::endpoint::Endpoint;
 use self::http::Http;
-pub use self::http::{Backoff, Failure, MOST_CONNECTIONS};
+pub use self::http::{Failure, MOST_CONNECTIONS, Retries};
 use self::login::{Access, Login};
 use super::Settings;
 use super::digest::Digest;

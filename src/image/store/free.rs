@@ -8,11 +8,11 @@ use super::records::LAYER_RECORD;
 use super::{State, Store, unique_name};
 use crate::base::error::Result;
 use crate::base::lock;
+use crate::base::retry::Backoff;
 use crate::host::fs;
 use crate::image::workers::REMOVALS;
 
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const BACKOFF: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(60) };
 
 /// Layers that stay on disk until this is dropped.
 pub struct Lease {
@@ -114,12 +114,13 @@ impl Store {
     }
 
     fn collect_until_done(&self) {
-        let mut pause = FIRST_PAUSE;
+        let mut failures = 0;
         loop {
             if let Err(error) = self.collect() {
+                failures += 1;
+                let pause = BACKOFF.pause(failures);
                 tracing::warn!("freeing layers failed, and is tried again in {}s: {error}", pause.as_secs());
                 std::thread::sleep(pause);
-                pause = LONGEST_PAUSE.min(pause * 2);
             }
             let mut state = self.state();
             if !state.has_garbage() {
