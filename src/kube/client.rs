@@ -8,7 +8,6 @@ use hyper::Uri;
 use hyper::header::{HeaderValue, USER_AGENT};
 use hyper_openssl::client::legacy::{HttpsLayer, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioExecutor;
 use kube::client::{AuthError, ConfigExt};
@@ -18,7 +17,7 @@ use tokio::sync::Mutex;
 use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
 
 use super::kubeconfig::Kubeconfig;
-use crate::base::connect::set_server_name;
+use crate::base::connect::{set_server_name, tunnel};
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::text::excerpt;
 use crate::format_err;
@@ -69,20 +68,7 @@ fn build(path: &Path) -> Result<(kube::Client, String)> {
     let to_proxy = tls.layer(tcp.clone());
     let open = service_fn(move |server: Uri| match &proxy {
         None => tcp.clone().oneshot(server).map_ok(MaybeHttpsStream::Http).err_into::<BoxError>().boxed(),
-        Some(proxy) if proxy.uri().scheme_str().is_some_and(|scheme| scheme.starts_with("socks5")) => {
-            let mut tunnel = SocksV5::new(proxy.uri().clone(), tcp.clone());
-            if let Some((user, password)) = proxy.raw_auth() {
-                tunnel = tunnel.with_auth(user.into(), password.into());
-            }
-            tunnel.oneshot(server).map_ok(MaybeHttpsStream::Http).err_into().boxed()
-        }
-        Some(proxy) => {
-            let mut tunnel = Tunnel::new(proxy.uri().clone(), to_proxy.clone());
-            if let Some(login) = proxy.basic_auth() {
-                tunnel = tunnel.with_auth(login.clone());
-            }
-            tunnel.oneshot(server).err_into().boxed()
-        }
+        Some(proxy) => tunnel(to_proxy.clone(), proxy, server),
     });
     let https = tls.layer(open);
     let service = ServiceBuilder::new()

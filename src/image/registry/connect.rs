@@ -14,7 +14,6 @@ use hyper::Uri;
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_openssl::SslStream;
 use hyper_util::client::legacy::connect::dns::Name;
-use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::legacy::connect::{self, Connected, HttpConnector};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit};
@@ -22,6 +21,7 @@ use tower::{Service, ServiceExt, service_fn};
 
 use super::hosts::{Host, Verify, is_loopback};
 use super::tls;
+use crate::base::connect::{is_socks5, tunnel};
 use crate::base::error::{Context as _, Error, Kind, Result};
 use crate::format_err;
 use crate::image::single_flight::SingleFlight;
@@ -78,11 +78,6 @@ fn unreachable(problem: impl Into<Error>) -> ConnectError {
     ConnectError::Unreachable(problem.into().with_kind(Kind::Unavailable))
 }
 
-/// As in Go, the proxy looks the name up under either scheme.
-fn is_socks5(proxy: &Uri) -> bool {
-    matches!(proxy.scheme_str(), Some("socks5" | "socks5h"))
-}
-
 /// Connects with the settings of one host, also to where that host redirects.
 #[derive(Clone)]
 pub struct Connector {
@@ -131,21 +126,9 @@ impl Connector {
             let this = this.clone();
             async move { this.open(&proxy).await }.boxed()
         });
-        let opening = if is_socks5(proxy.uri()) {
-            let mut tunnel = SocksV5::new(proxy.uri().clone(), open);
-            if let Some((user, password)) = proxy.raw_auth() {
-                tunnel = tunnel.with_auth(user.into(), password.into());
-            }
-            tunnel.oneshot(to.clone()).map(|opened| opened.map_err(unreachable)).boxed()
-        } else {
-            let mut tunnel = Tunnel::new(proxy.uri().clone(), open);
-            if let Some(login) = proxy.basic_auth() {
-                tunnel = tunnel.with_auth(login.clone());
-            }
-            tunnel.oneshot(to.clone()).map(|opened| opened.map_err(unreachable)).boxed()
-        };
+        let opening = tunnel(open, proxy, to.clone());
         let silent = |_| unreachable(format_err!(Unavailable, "the proxy did not open a tunnel in time"));
-        tokio::time::timeout(HANDSHAKE_TIMEOUT, opening).await.map_err(silent)?
+        tokio::time::timeout(HANDSHAKE_TIMEOUT, opening).await.map_err(silent)?.map_err(|why| unreachable(&*why))
     }
 
     async fn handshake(&self, stream: Box<dyn Stream>, uri: &Uri) -> Result<Box<dyn Stream>, ConnectError> {
