@@ -3,24 +3,27 @@
 //! The list of images may come last, so every member is saved first. It is saved under a number, never its own name.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufRead, BufWriter, Write};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::digest::Digest;
 use super::layer::decompress;
+use super::layer::entries::{Content, Entries, Entry};
 use super::manifest::{self, ConfigFile, DEEPEST_INDEX, Descriptor, Document, LARGEST_DOCUMENT, from_json};
 use super::reference::Reference;
-use crate::base::error::{Context, Error, Result};
+use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::text::excerpt;
 use crate::host::fs;
 use crate::{bail, ensure, format_err};
 
 const MOST_MEMBERS: usize = 100_000;
 const MOST_LINKS: usize = 8;
-const WRITE_SIZE: usize = 256 << 10;
+const BUFFER: usize = 256 << 10;
 
 pub struct Archive {
     members: HashMap<PathBuf, Member>,
@@ -66,31 +69,33 @@ struct DockerEntry {
 impl Archive {
     /// Reads `input` to its end. Blocks.
     pub fn save(input: impl BufRead, into: &Path) -> Result<Self> {
-        let input = decompress(input).context("decompress the archive first")?;
-        let mut tar = tar::Archive::new(input);
+        let mut input = BufReader::with_capacity(BUFFER, decompress(input).context("decompress the archive first")?);
+        let mut entries = Entries::new(&mut input);
         let mut members = HashMap::new();
-        for (index, entry) in tar.entries()?.enumerate() {
+        for index in 0.. {
+            let entry = entries.next().map_err(|error| match index {
+                0 => error.within("this is not a tar file"),
+                _ => damaged(error),
+            });
+            let Some(Entry { path, content, .. }) = entry? else { break };
             ensure!(index < MOST_MEMBERS, Invalid, "the archive has more than {MOST_MEMBERS} files");
-            let not_tar = |why| if index == 0 { damaged(why).within("this is not a tar file") } else { damaged(why) };
-            let mut entry = entry.map_err(not_tar)?;
-            let name = normalize(&entry.path()?);
-            let kind = entry.header().entry_type();
-            let member = match entry.link_name()? {
-                Some(target) if kind.is_symlink() => Member::Link(normalize(&name.join("..").join(target))),
-                Some(target) if kind.is_hard_link() => Member::Link(normalize(&target)),
-                _ if kind.is_file() => Member::Saved(into.join(index.to_string())),
+            let name = normalize(as_path(&path));
+            let member = match content {
+                Content::Symlink(target) => Member::Link(normalize(&name.join("..").join(as_path(&target)))),
+                Content::HardLink(target) => Member::Link(normalize(as_path(&target))),
+                Content::File => {
+                    let path = into.join(index.to_string());
+                    let mut file = File::create(&path).context("saving the archive")?;
+                    let save = |chunk: &[u8]| file.write_all(chunk).context("saving the archive");
+                    entries.copy_data(u64::MAX, save).with_context(|| shown(&name)).map_err(damaged)?;
+                    Member::Saved(path)
+                }
                 _ => continue,
             };
-            if let Member::Saved(path) = &member {
-                let mut file = BufWriter::with_capacity(WRITE_SIZE, File::create(path).context("saving the archive")?);
-                let length = io::copy(&mut entry, &mut file).map_err(damaged)?;
-                file.flush().context("saving the archive")?;
-                ensure!(length == entry.size(), Invalid, "the archive is cut off, in {}", shown(&name));
-            }
             members.insert(name, member);
         }
         // The entries end at the first of two blocks of zeros, but also where the input does.
-        let rest = io::copy(&mut tar.into_inner(), &mut io::sink()).map_err(damaged)?;
+        let rest = io::copy(&mut input, &mut io::sink()).map_err(|why| damaged(format_err!(Invalid, "{why}")))?;
         ensure!(rest > 0, Invalid, "the archive is {}", if members.is_empty() { "empty" } else { "cut off" });
         Ok(Self { members })
     }
@@ -236,10 +241,11 @@ fn shown(name: &Path) -> String {
     excerpt(name.as_os_str().as_encoded_bytes())
 }
 
-/// Only a write can fail with a code from the kernel, since the input comes over gRPC.
-fn damaged(why: io::Error) -> Error {
-    match why.raw_os_error() {
-        Some(_) => Error::from(why).within("saving the archive"),
-        None => format_err!(Invalid, "the archive is cut off or damaged: {}", excerpt(why.to_string().as_bytes())),
-    }
+fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+/// Leaves a failure to write as it is.
+fn damaged(error: Error) -> Error {
+    if error.kind == Kind::Invalid { error.within("the archive is cut off or damaged") } else { error }
 }

@@ -161,6 +161,7 @@ fn a_cut_or_damaged_archive_is_named_as_such_and_leaves_nothing() {
         let foreign = Artifact::index(&[("linux/mips", &image)]);
         let escape = Image::of([Layer::default().file("../../escaped", "")]).build();
         let link = Layer::of([Entry::symlink("manifest.json", "/etc/passwd")]);
+        let long_name = Layer::default().file("first", "").file(&"n".repeat(2 << 20), "");
         let cases = [
             (Vec::new(), "empty"),
             (vec![b'x'; 4096], "not a tar file"),
@@ -177,6 +178,7 @@ fn a_cut_or_damaged_archive_is_named_as_such_and_leaves_nothing() {
             (layout(&[(named("Not A Name"), &image)]).archive().into(), "invalid image name"),
             (layout(&[(named(NAME), &escape)]).archive().into(), "escaped"),
             (link.archive().into(), "lacks manifest.json"),
+            (long_name.archive().into(), "larger than the limit of 1 MiB"),
         ];
         for (archive, cause) in cases {
             let said = import(node, &belay, archive).await.err().context(cause)?.to_string();

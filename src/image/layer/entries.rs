@@ -1,5 +1,6 @@
-//! The entries of a tar stream. The tar crate decodes each header, but the extension records are read here: it would
-//! take one of any size into memory, and it splits them at newlines, which a file capability can contain.
+//! The entries of a tar stream, be it a layer or an archive of images. The tar crate decodes each header, but the
+//! extension records are read here: it would take one of any size into memory, and it splits them at newlines, which a
+//! file capability can contain.
 
 use std::io::{self, BufRead, Read};
 

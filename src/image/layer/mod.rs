@@ -1,7 +1,7 @@
 //! From the bytes of a blob to a folder, in one pass and with flat memory: hash, decompress, hash again, unpack.
 
 mod attributes;
-mod entries;
+pub mod entries;
 pub mod implied;
 mod sparse;
 mod tree;
