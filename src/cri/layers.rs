@@ -1,16 +1,14 @@
 //! The tower layers around every call. They see HTTP, where a failed call has its status in the headers.
 
-use std::task::{Context, Poll};
 use std::time::Instant;
 
-use futures_util::future::BoxFuture;
+use axum::extract::{Request, State};
+use axum::http::Uri;
+use axum::middleware::Next;
+use axum::response::Response;
 use tokio_util::sync::CancellationToken;
-use tonic::body::Body;
-use tonic::codegen::http::{Request, Response};
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Code, Status};
-use tower::layer::{LayerFn, layer_fn};
-use tower::{Layer, Service};
 use tracing::{debug, info};
 
 use crate::base::metrics;
@@ -38,48 +36,20 @@ const CODES: [&str; 17] = [
 ];
 
 /// Logs and counts each call, with its outcome and duration.
-pub fn trace<S>() -> LayerFn<fn(S) -> Traced<S>> {
-    layer_fn(|inner| Trace(NameUnimplemented(inner)))
-}
-
-type Traced<S> = Trace<NameUnimplemented<S>>;
-
-#[derive(Clone)]
-pub struct Trace<S>(S);
-
-impl<S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static>> Service<Request<Body>> for Trace<S> {
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.0.poll_ready(context)
-    }
-
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let mut call =
-            Call { uri: request.uri().clone(), began: Instant::now(), subject: Subject::default(), outcome: None };
-        let response = call.subject.clone().follow(self.0.call(request));
-        Box::pin(async move {
-            let response = response.await?;
-            call.finish(Status::from_header_map(response.headers()).unwrap_or_else(|| Status::ok("")));
-            Ok(response)
-        })
-    }
+pub async fn trace(request: Request, next: Next) -> Response {
+    let mut call =
+        Call { uri: request.uri().clone(), began: Instant::now(), subject: Subject::default(), outcome: None };
+    let response = call.subject.clone().follow(next.run(request)).await;
+    call.outcome = Some(Status::from_header_map(response.headers()).unwrap_or_else(|| Status::ok("")));
+    response
 }
 
 /// Reports when dropped, so that a call whose client has gone is seen too.
 struct Call {
-    uri: tonic::codegen::http::Uri,
+    uri: Uri,
     began: Instant,
     subject: Subject,
     outcome: Option<Status>,
-}
-
-impl Call {
-    fn finish(&mut self, outcome: Status) {
-        self.outcome = Some(outcome);
-    }
 }
 
 impl Drop for Call {
@@ -101,30 +71,12 @@ impl Drop for Call {
 }
 
 /// tonic answers a method that it has no route for with `Unimplemented` and no text. This adds the text.
-#[derive(Clone)]
-pub struct NameUnimplemented<S>(S);
-
-impl<S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static>> Service<Request<Body>>
-    for NameUnimplemented<S>
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.0.poll_ready(context)
-    }
-
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let uri = request.uri().clone();
-        let response = self.0.call(request);
-        Box::pin(async move {
-            let response = response.await?;
-            let is_bare = Status::from_header_map(response.headers())
-                .is_some_and(|status| status.code() == Code::Unimplemented && status.message().is_empty());
-            Ok(if is_bare { unimplemented(uri.path()).into_http() } else { response })
-        })
-    }
+pub async fn name_unimplemented(request: Request, next: Next) -> Response {
+    let uri = request.uri().clone();
+    let response = next.run(request).await;
+    let is_bare = Status::from_header_map(response.headers())
+        .is_some_and(|status| status.code() == Code::Unimplemented && status.message().is_empty());
+    if is_bare { unimplemented(uri.path()).into_http() } else { response }
 }
 
 fn unimplemented(path: &str) -> Status {
@@ -144,49 +96,15 @@ fn known_method(path: &str) -> &'static str {
 }
 
 /// Lets in only root, and answers every call that is still open when the daemon exits: no caller sees a bare EOF.
-pub fn admission(exiting: CancellationToken) -> Admission<()> {
-    Admission { inner: (), exiting }
-}
-
-#[derive(Clone)]
-pub struct Admission<S> {
-    inner: S,
-    exiting: CancellationToken,
-}
-
-impl<S> Layer<S> for Admission<()> {
-    type Service = Admission<S>;
-
-    fn layer(&self, inner: S) -> Admission<S> {
-        Admission { inner, exiting: self.exiting.clone() }
+pub async fn admit(State(exiting): State<CancellationToken>, request: Request, next: Next) -> Response {
+    // The socket's mode says the same, but a mode can be changed by mistake.
+    let peer = request.extensions().get::<UdsConnectInfo>().and_then(|connection| connection.peer_cred);
+    if peer.is_none_or(|peer| peer.uid() != 0) {
+        return Status::permission_denied("only root may use belay's socket").into_http();
     }
-}
-
-impl<S: Service<Request<Body>, Response = Response<Body>, Future: Send + 'static>> Service<Request<Body>>
-    for Admission<S>
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        // The socket's mode says the same, but a mode can be changed by mistake.
-        let peer = request.extensions().get::<UdsConnectInfo>().and_then(|connection| connection.peer_cred);
-        if peer.is_none_or(|peer| peer.uid() != 0) {
-            return Box::pin(async { Ok(Status::permission_denied("only root may use belay's socket").into_http()) });
-        }
-        let response = self.inner.call(request);
-        let exiting = self.exiting.clone();
-        Box::pin(async move {
-            tokio::select! {
-                biased;
-                response = response => response,
-                () = exiting.cancelled() => Ok(Status::unavailable("belay is shutting down").into_http()),
-            }
-        })
+    tokio::select! {
+        biased;
+        response = next.run(request) => response,
+        () = exiting.cancelled() => Status::unavailable("belay is shutting down").into_http(),
     }
 }

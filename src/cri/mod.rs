@@ -20,9 +20,12 @@ mod validate;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use axum::middleware::{from_fn, from_fn_with_state};
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
+use tonic::service::Routes;
 use tonic::{Code, Response, Status};
+use tower::util::MapRequestLayer;
 use tracing::Span;
 
 use crate::base::admin::admin_server::AdminServer;
@@ -50,14 +53,16 @@ impl Service {
         tokio::spawn(self.clone().report_failing_dels());
         let exiting = self.pods.exiting.clone();
         let layers = tower::ServiceBuilder::new()
-            .layer(layers::trace())
-            .layer_fn(deadline::Deadline)
-            .layer(layers::admission(exiting.clone()));
-        let server = tonic::transport::Server::builder()
-            .layer(layers.into_inner())
-            .add_service(AdminServer::new(admin::Service { pods: self.pods.clone(), settings }))
+            .layer(from_fn(layers::trace))
+            .layer(from_fn(layers::name_unimplemented))
+            .layer(from_fn(deadline::enforce))
+            .layer(from_fn_with_state(exiting.clone(), layers::admit));
+        let routes = Routes::new(AdminServer::new(admin::Service { pods: self.pods.clone(), settings }))
             .add_service(RuntimeServiceServer::new(self.clone()).max_decoding_message_size(MESSAGE_LIMIT))
             .add_service(ImageServiceServer::new(self).max_decoding_message_size(MESSAGE_LIMIT));
+        let server = tonic::transport::Server::builder()
+            .layer(MapRequestLayer::new(deadline::record))
+            .add_routes(routes.into_axum_router().layer(layers).into());
         let connections = tokio_stream::StreamExt::then(UnixListenerStream::new(listener), |accepted| async {
             // Out of descriptors, accepting fails at once, again and again.
             if accepted.is_err() {
