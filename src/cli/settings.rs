@@ -1,7 +1,8 @@
 //! From the config file and the flags to the settings in force, and back to a file.
 //!
-//! A key is read by the parser of its flag, so the two cannot drift apart. The flag wins.
+//! A key replaces the default of its flag, so one parser reads both and they cannot drift apart. The flag wins.
 
+use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use toml::{Spanned, Value};
 
-use super::config::Config;
+use super::config::{Config, without_scheme};
 use super::handler_setting;
 use crate::base::error::{Context, Result};
 use crate::base::text;
@@ -43,11 +44,12 @@ fn takes_several(setting: &Arg) -> bool {
     matches!(setting.get_action(), ArgAction::Append)
 }
 
-fn parse(given: impl IntoIterator<Item = Given>) -> Result<ArgMatches> {
-    let flags = |(key, values): Given| {
-        values.into_iter().map(move |value| [OsString::from(format!("--{key}=")), value].join(OsStr::new("")))
+fn parse(given: &BTreeMap<String, Vec<OsString>>) -> Result<ArgMatches> {
+    let with_given = |setting: Arg| match given.get(key_of(&setting)) {
+        Some(values) => setting.default_values(values),
+        None => setting,
     };
-    definition().try_get_matches_from(given.into_iter().flat_map(flags)).map_err(|error| {
+    definition().mut_args(with_given).try_get_matches_from([""; 0]).map_err(|error| {
         // What follows the first paragraph is advice about the command line.
         let text = error.to_string();
         let words = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().lines().map(str::trim);
@@ -62,8 +64,12 @@ impl Settings {
 
     /// Of two values for one key, the later wins. Each handler counts as a key of its own.
     fn of(given: impl IntoIterator<Item = Given>) -> Result<Self> {
-        let (handlers, others): (Vec<_>, Vec<_>) = given.into_iter().partition(|(key, _)| key == handler_setting::KEY);
-        let matches = parse(BTreeMap::from_iter(others).into_iter().chain(handlers))?;
+        let mut merged = BTreeMap::<_, Vec<_>>::new();
+        for (key, values) in given {
+            let earlier = merged.remove(&key).filter(|_| key == handler_setting::KEY).unwrap_or_default();
+            merged.insert(key, [earlier, values].concat());
+        }
+        let matches = parse(&merged)?;
         Ok(Self { config: Config::from_arg_matches(&matches)?, matches })
     }
 
@@ -156,41 +162,48 @@ fn read_key(key: &str, value: Value) -> Result<Vec<OsString>> {
         let nearest = definition.get_arguments().map(key_of).max_by_key(likeness).unwrap_or_default();
         bail!(Invalid, "unknown key {key:?}; the nearest known one is {nearest:?}, and `belay config` lists them all")
     };
-    if key == handler_setting::KEY {
-        let values = Vec::from_iter(handler_setting::from_table(value)?.into_iter().map(OsString::from));
-        return parse([(key.to_owned(), values.clone())]).map(|_| values);
+    let values = match key {
+        handler_setting::KEY => handler_setting::from_table(value)?.into_iter().map(OsString::from).collect(),
+        _ => texts_of(setting, value)?,
+    };
+    let parsed = parse(&BTreeMap::from([(key.to_owned(), values.clone())]));
+    // A daemon's working directory is not where its config is, and nothing expands `~` or `$HOME` here.
+    if is_path(setting) && !parsed.as_ref().is_ok_and(|parsed| keeps_paths_as_written(parsed, setting)) {
+        bail!(Invalid, "{key} must be an absolute path, and is {:?}", values.join(OsStr::new(":")));
     }
+    parsed.map(|_| values)
+}
+
+fn texts_of(setting: &Arg, value: Value) -> Result<Vec<OsString>> {
+    let key = key_of(setting);
     let may_be_unset = setting.get_default_values().is_empty();
     let values = match value {
         Value::Array(values) if takes_several(setting) && (may_be_unset || !values.is_empty()) => values,
         Value::String(text) if text.is_empty() && may_be_unset => Vec::new(),
         value => vec![value],
     };
-    let kind = setting.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str());
-    let as_text = |value: Value| -> Result<OsString> {
-        let text = match value {
-            Value::String(text) => text,
-            Value::Integer(number) => number.to_string(),
-            Value::Float(number) => number.to_string(),
-            other => bail!(Invalid, "{key} cannot be {other}"),
-        };
-        // A daemon's working folder is not where its config is, and nothing expands `~` or `$HOME` here.
-        let is_path = matches!(kind, "PATH" | "DIR" | "FILE") || kind == "PROGRAM" && text.contains('/');
-        let paths: Vec<_> = if takes_several(setting) { text.split(':').collect() } else { vec![&text] };
-        let is_absolute = |path: &&str| path.starts_with('/') || kind == "PATH" && path.starts_with("unix:///");
-        let is_word =
-            matches!((key, &*text), ("kubeconfig", "auto" | "") | ("static-pod-path" | "cadvisor-socket", ""));
-        ensure!(
-            !is_path || is_word || paths.iter().all(is_absolute),
-            Invalid,
-            "{key} must be an absolute path, and is {text:?}"
-        );
-        let example = if is_path { r#"["/a", "/b"]"# } else { r#"["a", "b"]"# };
-        ensure!(!takes_several(setting) || !text.contains([',', ';']), Invalid, "{key} takes a list: {example}");
-        Ok(text.into())
+    let example = if is_path(setting) { r#"["/a", "/b"]"# } else { r#"["a", "b"]"# };
+    let as_text = |value: Value| match value {
+        Value::String(text) if takes_several(setting) && text.contains([',', ';']) => {
+            bail!(Invalid, "{key} takes a list: {example}")
+        }
+        Value::String(text) => Ok(text.into()),
+        Value::Integer(number) => Ok(number.to_string().into()),
+        Value::Float(number) => Ok(number.to_string().into()),
+        other => bail!(Invalid, "{key} cannot be {other}"),
     };
-    let values = values.into_iter().map(as_text).collect::<Result<Vec<_>>>()?;
-    parse([(key.to_owned(), values.clone())]).map(|_| values)
+    values.into_iter().map(as_text).collect()
+}
+
+fn is_path(setting: &Arg) -> bool {
+    setting.get_value_parser().type_id() == TypeId::of::<PathBuf>()
+}
+
+/// A flag's parser changes only a relative path, and leaves a word such as `auto` or a program's name alone.
+fn keeps_paths_as_written(parsed: &ArgMatches, setting: &Arg) -> bool {
+    let id = setting.get_id().as_str();
+    let written = parsed.get_raw(id).into_iter().flatten().map(|text| without_scheme(text.as_ref()));
+    written.eq(parsed.get_many::<PathBuf>(id).into_iter().flatten())
 }
 
 /// `--config`, and those flags of [`Config`] that were typed.
