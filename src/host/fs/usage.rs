@@ -1,8 +1,7 @@
 //! What a tree of files takes on disk.
 //!
-//! A running container can rename a file or a folder between our listing it and our looking at it, or move it from a
-//! folder not yet listed into one already done. So the folders that have changed lately are kept open and listed again
-//! several times, and each inode is counted once, under whichever name it is first caught.
+//! A running container can move a file out of a walk's way, but only by changing a directory. So a walk during which a
+//! directory has changed is repeated, and every inode that any of the walks has seen counts once.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
@@ -18,18 +17,16 @@ use super::{enter, if_exists, open_dir};
 use crate::base::error::{Context, Result};
 use crate::host::now;
 
-/// Folders down to this depth stay open while we are below them. Deeper ones are found again through `..`.
+/// Directories down to this depth stay open while we are below them. Deeper ones are found again through `..`.
 const OPEN_DEPTH: usize = 32;
-/// A folder that has changed within this time is taken to be changing still.
-const RECENT: Duration = Duration::from_secs(2);
-const MOST_CHANGING_FOLDERS: usize = 64;
-/// What is moved between two folders may be in neither listing, so one that finds nothing new proves little.
-const QUIET_RELISTINGS: usize = 32;
-/// A loop that only renames gets the folder's lock right after each listing, and wins most of the races.
-const MOST_RELISTINGS: usize = 2048;
-/// Listings and renames that queue for a folder's lock take turns, so each listing can come just after the entry has
-/// left. After a pause outside the queue, the entry is as likely to be in one folder as in the other.
-const RELISTING_PAUSE: Duration = Duration::from_micros(20);
+/// A tree that keeps changing gets as many walks as list this many entries, within the two bounds.
+const ENTRY_BUDGET: usize = 100_000;
+const FEWEST_WALKS: usize = 4;
+const MOST_WALKS: usize = 256;
+/// Without it, walks and renames take turns at a directory's lock, and every walk can come just too late.
+const PAUSE: Duration = Duration::from_micros(20);
+/// A ctime is taken at the kernel's last tick, which is up to 10 ms ago. In nanoseconds.
+const CTIME_LAG: i64 = 20_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Usage {
@@ -39,179 +36,154 @@ pub struct Usage {
 
 /// Of a tree that nobody is changing. Mounts below it are left out.
 pub fn usage(path: &Path) -> Result<Usage> {
-    let (usage, outcome) = measure(path, None, 0);
+    let mut tally = Tally::default();
+    Walk::run(path, None, &mut tally);
+    let (usage, outcome) = tally.finish(path);
     outcome.map(|()| usage)
 }
 
-/// Leaves out mounts, and the folder `skipped` directly below `path`. With an error comes as much as could be counted.
+/// Leaves out mounts, and the directory `skipped` directly below `path`. With an error comes as much as could be counted.
 pub fn usage_while_in_use(path: &Path, skipped: &str) -> (Usage, Result<()>) {
-    measure(path, Some(skipped), MOST_RELISTINGS)
+    let mut tally = Tally::default();
+    for walks in 1..=MOST_WALKS {
+        let is_exact = Walk::run(path, Some(skipped), &mut tally);
+        if is_exact || walks >= FEWEST_WALKS && tally.entries_listed > ENTRY_BUDGET {
+            break;
+        }
+        std::thread::sleep(PAUSE);
+    }
+    tally.finish(path)
 }
 
-fn measure(path: &Path, skipped: Option<&str>, relistings: usize) -> (Usage, Result<()>) {
-    let mut scan = Scan::default();
-    let outcome = scan.run(path, skipped, relistings).and_then(|()| scan.first_error.map_or(Ok(()), Err));
-    (scan.total, outcome.with_context(|| format!("measuring {}", path.display())))
-}
-
+/// What all walks of one measurement have found.
 #[derive(Default)]
-struct Scan {
+struct Tally {
     total: Usage,
     counted: InodeSet,
-    /// The folders to list again, in order of the time since each had changed when it was first listed.
-    changing: Vec<(Duration, OwnedFd, Inode)>,
-    is_relisting: bool,
     entries_listed: usize,
-    /// Whether something was listed, and then no longer there.
-    has_missed: bool,
     /// One part that cannot be read must not hide the rest.
     first_error: Option<io::Error>,
 }
 
-/// A folder on the way down, with the subfolders that are still to be entered.
-struct Level {
-    dir: Option<OwnedFd>,
-    inode: Inode,
-    subfolders: Vec<CString>,
-}
-
-impl Scan {
-    fn run(&mut self, path: &Path, skipped: Option<&str>, relistings: usize) -> io::Result<()> {
-        let root = open_dir(path)?;
-        if let Some(name) = skipped
-            && let Some(found) = if_exists(stat(&root, &CString::new(name)?))?
-        {
-            self.counted.insert(Inode::of(&found));
-        }
-        if let Some(top) = self.count_folder(root)? {
-            self.descend(top);
-        }
-        // A huge folder that keeps changing may only multiply the work by a few.
-        let most_entries = 4 * self.entries_listed + 100_000;
-        self.is_relisting = true;
-        let changing = std::mem::take(&mut self.changing);
-        if changing.is_empty() {
-            return Ok(());
-        }
-        let mut quiet = 0;
-        for _ in 0..relistings {
-            std::thread::sleep(RELISTING_PAUSE);
-            for &(_, ref dir, inode) in &changing {
-                let subfolders = self.count_files(dir, inode)?;
-                self.descend(Level { dir: Some(dir.try_clone()?), inode, subfolders });
-            }
-            quiet = if std::mem::take(&mut self.has_missed) { 0 } else { quiet + 1 };
-            if quiet == QUIET_RELISTINGS || self.entries_listed > most_entries {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    /// A container chooses how deep its tree is, so this takes neither a stack frame nor a descriptor for each level.
-    fn descend(&mut self, top: Level) {
-        let mut levels = vec![top];
-        while !levels.is_empty() {
-            if let Err(error) = self.step(&mut levels) {
-                self.first_error.get_or_insert(error);
-                while levels.pop_if(|level| level.dir.is_none()).is_some() {}
-            }
-        }
-    }
-
-    /// Goes down into the next subfolder, or up if there is none.
-    fn step(&mut self, levels: &mut Vec<Level>) -> io::Result<()> {
-        let is_deep = levels.len() > OPEN_DEPTH;
-        let Some(Level { dir: open, subfolders, .. }) = levels.last_mut() else { return Ok(()) };
-        let Some((name, dir)) = subfolders.pop().zip(open.as_ref()) else { return ascend(levels) };
-        let child = match enter(dir, &name) {
-            // Renamed, removed or replaced since it was listed.
-            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {
-                self.has_missed = true;
-                return Ok(());
-            }
-            Err(Errno::XDEV) => return Ok(()),
-            entered => entered?,
-        };
-        if let Some(level) = self.count_folder(child)? {
-            open.take_if(|_| is_deep);
-            levels.push(level);
-        }
-        Ok(())
-    }
-
-    /// Counts a folder and the files in it, unless that has been done under another name.
-    fn count_folder(&mut self, dir: OwnedFd) -> io::Result<Option<Level>> {
-        let found = stat(&dir, c"")?;
-        if !self.count(&found) {
-            return Ok(None);
-        }
-        let inode = Inode::of(&found);
-        let subfolders = self.count_files(&dir, Inode::of(&found))?;
-        // Read after the listing, to include a change during it.
-        let changed = stat(&dir, c"")?.stx_ctime;
-        let changed_at = changed.tv_sec.saturating_mul(1_000_000_000).saturating_add(changed.tv_nsec.into());
-        let age = Duration::from_nanos(now().abs_diff(changed_at));
-        if age < RECENT && !self.is_relisting {
-            self.changing.insert(self.changing.partition_point(|other| other.0 <= age), (age, dir.try_clone()?, inode));
-            self.changing.truncate(MOST_CHANGING_FOLDERS);
-        }
-        Ok(Some(Level { dir: Some(dir), inode, subfolders }))
-    }
-
-    /// Returns the names of the subfolders.
-    fn count_files(&mut self, dir: &OwnedFd, inode: Inode) -> io::Result<Vec<CString>> {
-        let mut subfolders = Vec::new();
-        // A folder that has been removed cannot be opened for listing.
-        for entry in if_exists(Dir::read_from(dir))?.into_iter().flatten() {
-            let entry = entry?;
-            let name = entry.file_name();
-            self.entries_listed += 1;
-            let is_known = self.is_relisting && self.counted.contains(Inode { number: entry.ino(), ..inode });
-            if name == c"." || name == c".." || is_known {
-                continue;
-            }
-            if entry.file_type() == FileType::Directory {
-                subfolders.push(name.to_owned());
-                continue;
-            }
-            match if_exists(stat(dir, name)) {
-                Ok(None) => self.has_missed = true,
-                Ok(Some(found)) if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => {}
-                Ok(Some(found)) if FileType::from_raw_mode(found.stx_mode.into()).is_dir() => {
-                    subfolders.push(name.to_owned());
-                }
-                Ok(Some(found)) => drop(self.count(&found)),
-                Err(error) => drop(self.first_error.get_or_insert(error)),
-            }
-        }
-        Ok(subfolders)
-    }
-
-    /// Says whether the inode is new.
-    fn count(&mut self, found: &Statx) -> bool {
-        let is_new = self.counted.insert(Inode::of(found));
-        if is_new {
+impl Tally {
+    fn count(&mut self, found: &Statx) {
+        if self.counted.insert(Inode::of(found)) {
             self.total.bytes += found.stx_blocks * 512;
             self.total.inodes += 1;
         }
-        is_new
+    }
+
+    fn finish(self, path: &Path) -> (Usage, Result<()>) {
+        (self.total, self.first_error.map_or(Ok(()), Err).with_context(|| format!("measuring {}", path.display())))
     }
 }
 
-fn ascend(levels: &mut Vec<Level>) -> io::Result<()> {
-    let done = levels.pop().and_then(|level| level.dir);
-    if let (Some(done), Some(parent @ Level { dir: None, .. })) = (done, levels.last_mut()) {
-        let dir = enter(&done, c"..")?;
-        if Inode::of(&stat(&dir, c"")?) != parent.inode {
-            return Err(io::Error::other(format!("a folder more than {OPEN_DEPTH} levels deep was moved meanwhile")));
+struct Walk<'a> {
+    tally: &'a mut Tally,
+    /// A container chooses how deep its tree is, so this takes neither a stack frame nor a descriptor for each level.
+    levels: Vec<Level>,
+    entered: InodeSet,
+    /// The latest ctime of a directory, read when the walk left it.
+    last_change: i64,
+}
+
+/// A directory on the way down, with the subdirectories that are still to be entered.
+struct Level {
+    dir: Option<OwnedFd>,
+    inode: Inode,
+    subdirs: Vec<CString>,
+}
+
+impl<'a> Walk<'a> {
+    /// Says whether no directory has changed meanwhile.
+    fn run(path: &Path, skipped: Option<&str>, tally: &'a mut Tally) -> bool {
+        let began = now() - CTIME_LAG;
+        let mut walk = Self { tally, levels: Vec::new(), entered: InodeSet::default(), last_change: 0 };
+        if let Err(error) = open_dir(path).map_err(io::Error::from).and_then(|root| walk.descend(root)) {
+            walk.tally.first_error.get_or_insert(error);
         }
-        parent.dir = Some(dir);
+        if let Some(top) = walk.levels.first_mut() {
+            top.subdirs.retain(|name| Some(name.to_bytes()) != skipped.map(str::as_bytes));
+        }
+        while !walk.levels.is_empty() {
+            if let Err(error) = walk.step() {
+                walk.tally.first_error.get_or_insert(error);
+                while walk.levels.pop_if(|level| level.dir.is_none()).is_some() {}
+            }
+        }
+        walk.last_change < began
     }
-    Ok(())
+
+    /// Goes down into the next subdirectory, or up if there is none.
+    fn step(&mut self) -> io::Result<()> {
+        let Some(Level { dir, subdirs, .. }) = self.levels.last_mut() else { return Ok(()) };
+        let Some((name, dir)) = subdirs.pop().zip(dir.as_ref()) else { return self.ascend() };
+        match enter(dir, &name) {
+            // It has been renamed, removed or replaced since it was listed, or it is a mount.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => Ok(()),
+            entered => self.descend(entered?),
+        }
+    }
+
+    /// Counts a directory and the files in it, unless this walk has met it under another name.
+    fn descend(&mut self, dir: OwnedFd) -> io::Result<()> {
+        let found = stat(&dir, c"")?;
+        let inode = Inode::of(&found);
+        if self.entered.insert(inode) {
+            self.tally.count(&found);
+            let subdirs = self.count_files(&dir, inode)?;
+            if let Some(parent) = self.levels.iter_mut().skip(OPEN_DEPTH).next_back() {
+                parent.dir = None;
+            }
+            self.levels.push(Level { dir: Some(dir), inode, subdirs });
+        }
+        Ok(())
+    }
+
+    /// Returns the names of the subdirectories.
+    fn count_files(&mut self, dir: &OwnedFd, inode: Inode) -> io::Result<Vec<CString>> {
+        let mut subdirs = Vec::new();
+        // A directory that has been removed cannot be opened for listing.
+        for entry in if_exists(Dir::read_from(dir))?.into_iter().flatten() {
+            let entry = entry?;
+            let name = entry.file_name();
+            self.tally.entries_listed += 1;
+            match entry.file_type() {
+                _ if name == c"." || name == c".." => {}
+                FileType::Directory => subdirs.push(name.to_owned()),
+                FileType::RegularFile if self.tally.counted.contains(Inode { number: entry.ino(), ..inode }) => {}
+                _ => match if_exists(stat(dir, name)) {
+                    Ok(None) => {}
+                    Ok(Some(found)) if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => {}
+                    Ok(Some(found)) if FileType::from_raw_mode(found.stx_mode.into()).is_dir() => {
+                        subdirs.push(name.to_owned());
+                    }
+                    Ok(Some(found)) => self.tally.count(&found),
+                    Err(error) => drop(self.tally.first_error.get_or_insert(error)),
+                },
+            }
+        }
+        Ok(subdirs)
+    }
+
+    fn ascend(&mut self) -> io::Result<()> {
+        let Some(done) = self.levels.pop().and_then(|level| level.dir) else { return Ok(()) };
+        let changed = stat(&done, c"")?.stx_ctime;
+        let changed = changed.tv_sec.saturating_mul(1_000_000_000).saturating_add(changed.tv_nsec.into());
+        self.last_change = self.last_change.max(changed);
+        if let Some(parent @ Level { dir: None, .. }) = self.levels.last_mut() {
+            let dir = enter(&done, c"..")?;
+            if Inode::of(&stat(&dir, c"")?) != parent.inode {
+                let moved = format!("a directory more than {OPEN_DEPTH} levels deep was moved meanwhile");
+                return Err(io::Error::other(moved));
+            }
+            parent.dir = Some(dir);
+        }
+        Ok(())
+    }
 }
 
-/// The empty name is the folder itself.
+/// The empty name is the directory itself.
 fn stat(dir: &OwnedFd, name: &CStr) -> Result<Statx, Errno> {
     rustix::fs::statx(dir, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)
 }
