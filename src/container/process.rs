@@ -1,6 +1,5 @@
 //! The steps of StartContainer and their releases: launching the container's process, killing it, and reading its exit.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,15 +43,8 @@ impl State {
     /// The launch counts as begun before the returned future runs, so that its release always records an ending.
     pub(super) fn record_launch(&mut self) -> impl Future<Output = Result<()>> {
         self.was_started_here = true;
-        async {
-            let record = self.container.blocking(|container| {
-                // Without the sync, a container that had run would look after a power cut as if it never had.
-                container.file().set_progress(&Progress::Launched)?.sync_data()?;
-                Ok(container.runtime_copy())
-            });
-            self.runtime_copy = record.await?;
-            Ok(())
-        }
+        // Without the sync, a container that had run would look after a power cut as if it never had.
+        self.container.blocking(|container| Ok(container.file().set_progress(&Progress::Launched)?.sync_data()?))
     }
 
     /// Empties the cgroup again, since the OCI runtime may have added a process before it was killed. If the container
@@ -95,9 +87,7 @@ impl State {
             cgroup: self.container.cgroup_dir(),
             oom_counter: node.cgroups.oom_counter(limited),
         });
-        let copy = self.runtime_copy.take();
-        let copy = copy.as_ref().map(AsFd::as_fd);
-        let monitor = Monitor::launch(&node.monitor, id, &self.container.tracker(), order, copy.as_slice()).await?;
+        let monitor = Monitor::launch(&node.monitor, id, &self.container.tracker(), order, &[]).await?;
         // A start that is nearly done is let finish, so that the container gets a true exit code.
         let stopped = async {
             token.cancelled().await;

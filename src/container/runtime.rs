@@ -13,18 +13,12 @@ use crate::host::call::Call;
 use crate::host::cgroup::Tracker;
 use crate::host::mount;
 use crate::host::program::Program;
-use crate::host::sealed::SealedCopy;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// A stop waits for `delete`, which has little to do but run the hooks of CDI devices. Their timeouts are added.
 const DELETE_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Container {
-    /// Goes with each order to a monitor that calls the runtime. Blocks.
-    pub(super) fn runtime_copy(&self) -> Option<Arc<SealedCopy>> {
-        self.node.runtime.copy_of(&self.record.runtime.path)
-    }
-
     pub(super) fn runtime_call<'a>(&self, words: &[&str], tracker: &'a Tracker) -> Call<'a> {
         let runtime = &self.record.runtime;
         let args = runtime.global_args().into_iter().chain(words.iter().map(OsString::from));

@@ -18,7 +18,6 @@ use crate::base::error::{Error, Result};
 use crate::base::id::Id;
 use crate::cdi::Edits;
 use crate::format_err;
-use crate::host::sealed::SealedCopy;
 use crate::image::Lease;
 use crate::lifecycle::progress::{Progress, Run};
 use crate::node::Node;
@@ -42,8 +41,6 @@ pub struct State {
     pub(super) volumes: Option<Box<VolumeCopy>>,
     /// Whether this daemon has begun to start it.
     pub(super) was_started_here: bool,
-    /// Set in the step `Launch`, and taken in `Process`.
-    pub(super) runtime_copy: Option<Arc<SealedCopy>>,
     /// From the launch until the exit is watched.
     pub(super) unwatched: Option<Run>,
     /// Whether its teardown was due when this daemon started.
@@ -98,7 +95,6 @@ impl State {
             user: None,
             volumes: None,
             was_started_here: false,
-            runtime_copy: None,
             unwatched: None,
             is_left_over: false,
         }

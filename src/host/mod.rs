@@ -14,7 +14,6 @@ pub mod process;
 pub mod program;
 pub mod propagation;
 pub mod record;
-pub mod sealed;
 pub mod selinux;
 pub mod share;
 pub mod stderr;

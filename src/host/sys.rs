@@ -1,7 +1,7 @@
 //! The system calls that neither nix nor rustix wraps safely. All of belay's `unsafe` is in this file.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_char};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
@@ -66,9 +66,12 @@ pub fn launch(launch: &Launch) -> io::Result<(i32, OwnedFd)> {
         cgroup: launch.cgroup.map_or(0, |cgroup| cgroup.as_raw_fd() as u64),
         ..CloneArgs::default()
     };
-    let child = Child { launch, argv: &argv, envp: &envp, report_failure: report_failure.as_raw_fd() };
-    // SAFETY: `args` asks for CLONE_VFORK and names no stack, and `pidfd` outlives the call.
-    let pid = unsafe { clone3(args, &child) }?;
+    // SAFETY: `args` and `pidfd` outlive the call. As after a fork, the child has its own copy of this stack.
+    let pid =
+        Errno::result(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) })? as i32;
+    if pid == 0 {
+        become_program(launch, &argv, &envp, report_failure.as_raw_fd());
+    }
     // SAFETY: CLONE_PIDFD made this descriptor for us, and nothing else knows its number.
     let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
     let mut errno = [0; 4];
@@ -79,17 +82,9 @@ pub fn launch(launch: &Launch) -> io::Result<(i32, OwnedFd)> {
     Ok((pid, pidfd))
 }
 
-/// All that a child needs, made beforehand because it must not allocate.
-struct Child<'a> {
-    launch: &'a Launch<'a>,
-    argv: &'a [*const libc::c_char],
-    envp: &'a [*const libc::c_char],
-    report_failure: RawFd,
-}
-
-extern "C" fn become_program(&Child { launch, argv, envp, report_failure }: &Child) -> ! {
-    // SAFETY: these calls are async-signal-safe, on open descriptors and null-terminated arrays. In memory that may be
-    // the daemon's they write only to unused stack and to the errno of the thread that CLONE_VFORK holds.
+/// Runs in the child, which must not allocate: a thread that it lacks may hold the heap's lock.
+fn become_program(launch: &Launch, argv: &[*const c_char], envp: &[*const c_char], report_failure: RawFd) -> ! {
+    // SAFETY: these calls are async-signal-safe, on open descriptors and null-terminated arrays.
     unsafe {
         let no_signals = SigSet::empty();
         let prepared = launch.v1_tasks.iter().all(|tasks| libc::write(tasks.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1)
@@ -103,47 +98,6 @@ extern "C" fn become_program(&Child { launch, argv, envp, report_failure }: &Chi
         let errno = Errno::last_raw().to_ne_bytes();
         libc::write(report_failure, errno.as_ptr().cast(), errno.len());
         libc::_exit(127)
-    }
-}
-
-/// The child borrows our memory and this stack until its exec, so the daemon's page tables are not copied and its pages
-/// not faulted in anew. That takes assembly: libc has no `clone3`, and such a child must not return through our frames.
-///
-/// # Safety
-/// `args` must have CLONE_VFORK and no stack, and its pointers must be valid.
-#[cfg(target_arch = "x86_64")]
-unsafe fn clone3(args: CloneArgs, child: &Child) -> io::Result<i32> {
-    let args = CloneArgs { flags: args.flags | libc::CLONE_VM as u64, ..args };
-    let result: i64;
-    // SAFETY: this thread sleeps while the child runs. An asm block may make a call, so the stack is aligned and free
-    // below its pointer, and the child never comes back. The system call changes only rax, rcx and r11.
-    unsafe {
-        std::arch::asm!(
-            "syscall",
-            "test rax, rax",
-            "jnz 2f",
-            "mov rdi, {child}",
-            "call {become_program}",
-            "2:",
-            child = in(reg) child,
-            become_program = sym become_program,
-            inout("rax") libc::SYS_clone3 => result,
-            in("rdi") &raw const args,
-            in("rsi") size_of::<CloneArgs>(),
-            out("rcx") _,
-            out("r11") _,
-        );
-    }
-    if result < 0 { Err(io::Error::from_raw_os_error(-result as i32)) } else { Ok(result as i32) }
-}
-
-/// As above, but slower: the child gets a copy of our memory.
-#[cfg(not(target_arch = "x86_64"))]
-unsafe fn clone3(args: CloneArgs, child: &Child) -> io::Result<i32> {
-    // SAFETY: `args` outlives the call. Without CLONE_VM the child has its own copy of this stack.
-    match Errno::result(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) })? {
-        0 => become_program(child),
-        pid => Ok(pid as i32),
     }
 }
 

@@ -26,11 +26,11 @@ use crate::lifecycle::progress::{Ending, Exit, Progress, Run};
 
 const RECORD_RETRY: Duration = Duration::from_millis(250);
 
-pub fn run(order: &ContainerOrder, runtime_copy: Option<OwnedFd>) -> Result<()> {
+pub fn run(order: &ContainerOrder) -> Result<()> {
     let log = Log::open(order.log.clone())?;
     let listener =
         channel::listen(&order.bundle.join(SOCKET), SocketType::SEQPACKET).context("making the monitor's socket")?;
-    let runtime = Invocation::new(&order.runtime, runtime_copy, &order.bundle, order.stdio.tty)?;
+    let runtime = Invocation::new(&order.runtime, &order.bundle, order.stdio.tty)?;
     if !order.runtime.is_gvisor {
         adopt_orphans()?;
     }

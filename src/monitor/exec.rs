@@ -17,11 +17,10 @@ use crate::host::fs;
 use crate::host::process::Process;
 use crate::{ensure, format_err};
 
-pub fn run(order: &ExecOrder, mut stdio: Vec<OwnedFd>) -> Result<()> {
+pub fn run(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<()> {
     let mut descendants = Descendants::mark(order.mark)?;
     adopt_orphans()?;
-    let runtime_copy = (stdio.len() > 3).then(|| stdio.pop()).flatten();
-    let runtime = Invocation::new(&order.runtime, runtime_copy, &order.dir, order.tty)?;
+    let runtime = Invocation::new(&order.runtime, &order.dir, order.tty)?;
     let started = start(order, &runtime, stdio);
     let ended = started.clone().and_then(wait);
     if ended.is_err() && order.runtime.is_gvisor {

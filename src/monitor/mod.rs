@@ -60,8 +60,9 @@ fn carry_out(Packet { bytes, mut descriptors }: Packet) -> Result<()> {
     let unknown = |why| format_err!(Other, "belay-monitor {VERSION} is from another release than the daemon: {why}");
     let order = serde_json::from_slice(&bytes).map_err(unknown)?;
     drop(bytes);
+    descriptors.truncate(if matches!(order, Order::Exec(_)) { 3 } else { 0 });
     match order {
-        Order::Container(order) => container::run(&order, descriptors.pop()),
+        Order::Container(order) => container::run(&order),
         Order::Exec(order) => exec::run(&order, descriptors),
         Order::UserNamespace(setup) => sandbox::make_user_namespace(&setup),
         Order::Init { dir, namespaces, labels } => sandbox::start_init(&dir, &namespaces, labels.as_deref()),

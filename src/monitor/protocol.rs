@@ -1,7 +1,8 @@
 //! What the daemon and a monitor say to each other.
 //!
-//! All of this may only ever be added to, with a default for each new field, and descriptors keep their order. A
-//! container's monitor outlives upgrades, and until its restart an old daemon starts monitors from the new file.
+//! All of this may only ever be added to, with a default for each new field, and descriptors keep their order.
+//! Any further descriptor is closed. A container's monitor outlives upgrades, and until its restart an old daemon starts
+//! monitors from the new file.
 
 use std::path::PathBuf;
 
@@ -28,9 +29,8 @@ pub const END_OF_FILE_KEY: u8 = 4;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// May come with a sealed copy of the OCI runtime.
     Container(ContainerOrder),
-    /// Comes with stdin, stdout and stderr, and then perhaps such a copy.
+    /// Comes with stdin, stdout and stderr.
     Exec(ExecOrder),
     UserNamespace(Setup),
     Init {

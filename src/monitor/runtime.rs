@@ -3,7 +3,6 @@
 use std::ffi::{OsStr, OsString};
 use std::io::{PipeReader, Read, pipe};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
@@ -37,7 +36,6 @@ impl Runtime {
 /// One `create` or `exec`, with the folder in which the runtime leaves its answers.
 pub struct Invocation<'a> {
     runtime: &'a Runtime,
-    sealed_copy: Option<OwnedFd>,
     dir: &'a Path,
     console: Option<Console>,
 }
@@ -50,7 +48,7 @@ struct Console {
 }
 
 impl<'a> Invocation<'a> {
-    pub fn new(runtime: &'a Runtime, sealed_copy: Option<OwnedFd>, dir: &'a Path, tty: bool) -> Result<Self> {
+    pub fn new(runtime: &'a Runtime, dir: &'a Path, tty: bool) -> Result<Self> {
         let console = || -> std::io::Result<Console> {
             let open = std::fs::File::open(dir)?;
             let address =
@@ -62,17 +60,17 @@ impl<'a> Invocation<'a> {
             })
         };
         let console = tty.then(console).transpose().context("making the console socket")?;
-        Ok(Self { runtime, sealed_copy, dir, console })
+        Ok(Self { runtime, dir, console })
     }
 
     /// Absent stdio is `/dev/null`.
     pub fn spawn(&self, verb: &str, args: &[&OsStr], stdio: [Option<BorrowedFd>; 3]) -> Result<Child> {
-        let spawn = |program: &Path| {
+        let spawn = || {
             let lend =
                 |fd: Option<BorrowedFd>| fd.map_or(Ok(Stdio::null()), |fd| fd.try_clone_to_owned().map(Stdio::from));
             let [stdin, stdout, stderr] = stdio.map(lend);
-            let mut command = Command::new(program);
-            command.arg0(&self.runtime.path).args(self.runtime.global_args());
+            let mut command = Command::new(&self.runtime.path);
+            command.args(self.runtime.global_args());
             // With a log file of their own, the runtime's warnings stay out of the container's stderr.
             command.arg("--log").arg(self.dir.join(LOG)).args(["--log-format", "json", verb]).args(args);
             // Older crun briefly mounts itself on a file in this folder, by default /tmp, and a kill would leave both
@@ -80,10 +78,7 @@ impl<'a> Invocation<'a> {
             command.env("_LIBCONTAINER_STATEDIR", "/dev/null").env_remove(allocator::VARIABLE);
             command.stdin(stdin?).stdout(stdout?).stderr(stderr?).spawn()
         };
-        // A container that gets hold of the copy cannot change it, but could keep it from being run.
-        let from_copy = self.sealed_copy.as_ref().and_then(|copy| spawn(&fs::path_of(copy)).ok());
-        let spawned = from_copy.map_or_else(|| spawn(&self.runtime.path), Ok);
-        spawned.with_context(|| format!("starting {}", self.runtime.path.display()))
+        spawn().with_context(|| format!("starting {}", self.runtime.path.display()))
     }
 
     /// For a verb that leaves a process behind.

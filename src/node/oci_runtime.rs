@@ -2,17 +2,14 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 use std::time::Duration;
 
 use crate::base::error::Result;
 use crate::base::text::excerpt;
 use crate::host::call::pending_bytes;
 use crate::host::cgroup::{Cgroups, Driver};
-use crate::host::fs::path_of;
 use crate::host::process::Process;
 use crate::host::program::{find_on_path, find_program};
-use crate::host::sealed::SealedCopy;
 use crate::monitor::protocol::Runtime;
 use crate::{bail, ensure, format_err};
 
@@ -23,8 +20,6 @@ pub struct OciRuntime {
     pub call: Runtime,
     /// The first line of its `--version`.
     pub version: String,
-    /// Only of crun, which is small, and would otherwise make one for each call.
-    copy: Option<Arc<SealedCopy>>,
 }
 
 impl OciRuntime {
@@ -36,10 +31,7 @@ impl OciRuntime {
             let objection = match Self::examine(name, cgroups, root) {
                 // A node's own pods need the host's kernel.
                 Ok(runtime) if runtime.call.is_gvisor => format_err!(Other, "gVisor can only be a runtime-handler"),
-                Ok(runtime) => {
-                    let copy = runtime.version.starts_with("crun").then(|| working_copy(&runtime.call.path)).flatten();
-                    return Ok(Self { copy, ..runtime });
-                }
+                Ok(runtime) => return Ok(runtime),
                 Err(objection) => objection,
             };
             objections.push(format!("{}: {objection}", name.display()));
@@ -64,12 +56,7 @@ impl OciRuntime {
         let mut call = Runtime { is_gvisor: about.starts_with("runsc"), ..command_line(path, cgroups, root) };
         // runsc's systemd driver is missing in older versions, and needs cgroup v2 in newer ones.
         call.systemd &= !call.is_gvisor;
-        Ok(Self { call, version: about.lines().next().unwrap_or_default().into(), copy: None })
-    }
-
-    /// The sealed copy of `program`, if there is one and the file has not changed since. Blocks.
-    pub fn copy_of(&self, program: &Path) -> Option<Arc<SealedCopy>> {
-        self.copy.clone().filter(|copy| copy.is_of(program))
+        Ok(Self { call, version: about.lines().next().unwrap_or_default().into() })
     }
 }
 
@@ -95,10 +82,4 @@ fn ask_version(program: &Path) -> Result<String> {
     let complaint = child.stderr.map(pending_bytes).transpose()?.unwrap_or_default();
     ensure!(status.success(), Other, "--version failed: {}", excerpt(&complaint));
     Ok(String::from_utf8_lossy(&child.stdout.map(pending_bytes).transpose()?.unwrap_or_default()).into())
-}
-
-/// The host may forbid running from memory, and a program may look for its libraries beside itself.
-fn working_copy(program: &Path) -> Option<Arc<SealedCopy>> {
-    let copy = SealedCopy::of(program).ok()?;
-    ask_version(&path_of(&copy)).is_ok().then(|| Arc::new(copy))
 }

@@ -142,27 +142,3 @@ async fn a_stopped_pod_has_ended_its_containers_and_takes_no_more(rig: &mut Rig<
     assert_eq!(rig.list_containers().await?, []);
     Ok(())
 }
-
-#[test]
-fn crun_runs_from_a_copy_in_memory_until_that_is_spoilt_or_outdated() {
-    on_node(async |node| {
-        sh("mount -t tmpfs -o X-mount.mkdir tmpfs /run/bin; cp \"$(command -v crun)\" /run/bin/").await?;
-        node.cni.install(&Network::bridge("lab", "10.88.0.0/24"))?;
-        let mut belay = node.launcher().oci_runtime("/run/bin/crun").start().await?;
-        let image = belay.pull_busybox(node).await?;
-        let config = pod("web");
-        sh("mount -o remount,noexec /run/bin").await?;
-        let id = belay.launch(&belay.run(&config).await?, &config, &container("app", &image)).await?;
-        assert_eq!(belay.shell_in(&id, "echo alive").await?, "alive");
-
-        sh(&format!("find /proc/{}/fd -lname '/memfd:crun*' -exec chmod 0 {{}} +", belay.pid())).await?;
-        belay.exec_sync(&id, &["true"], 0).await.failed(&["starting /run/bin/crun", "Permission denied"])?;
-        sh("mount -o remount,exec /run/bin").await?;
-        assert_eq!(belay.shell_in(&id, "echo alive").await?, "alive");
-
-        sh(&format!("find /proc/{}/fd -lname '/memfd:crun*' -exec chmod 755 {{}} +", belay.pid())).await?;
-        sh(r"printf '#!/bin/sh\nexit 42\n' >/run/bin/crun").await?;
-        belay.exec_sync(&id, &["true"], 0).await.failed(&["crun exec failed", "42"])?;
-        belay.sweep_clean().await
-    })
-}

@@ -192,9 +192,9 @@ impl Container {
             std::fs::create_dir(&folder)
                 .and_then(|()| std::fs::write(folder.join(PROCESS_FILE), json))
                 .context(folder.display())?;
-            Ok((process.oom_score_adj(), this.runtime_copy()))
+            Ok(process.oom_score_adj())
         });
-        let (oom_score_adj, copy) = prepare.await?;
+        let oom_score_adj = prepare.await?;
 
         let (pipes, stdio) = Ends::pipes(exec.stdin)?;
         let tracker = self.tracker();
@@ -208,7 +208,7 @@ impl Container {
             cgroups,
             oom_score_adj,
         });
-        let descriptors = [&stdio.each_ref().map(AsFd::as_fd), copy.as_ref().map(AsFd::as_fd).as_slice()].concat();
+        let descriptors = stdio.each_ref().map(AsFd::as_fd);
         let launch = Monitor::launch(&self.node.monitor, &self.id, &tracker, order, &descriptors);
         Ok((failpoint::around("exec.launch", &self.id, launch).await?, pipes))
     }
