@@ -6,6 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::base::error::{Context, Result};
+use crate::ensure;
 use crate::host::fs;
 use crate::host::record::RecordFile;
 use crate::lifecycle::progress::Progress;
@@ -34,6 +35,8 @@ impl ProgressFiles {
     }
 
     fn write_fallback(&self, progress: Progress) -> Result<()> {
+        // It is removed with the record, and so would stay for good.
+        ensure!(self.record.may_exist(), NotFound, "the container has no record");
         fs::write_durably(&self.fallback, &serde_json::to_vec(&progress)?)
     }
 
