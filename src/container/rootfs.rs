@@ -30,7 +30,8 @@ pub fn is_in_kernel_folder(path: &Path) -> bool {
 }
 
 impl Rootfs {
-    /// Older OCI runtimes follow a link at `/dev` out to the node, and make or delete files there.
+    /// crun before 1.28, and runc before 1.3.6 and 1.4.3, follow a link at `/dev` out to the node, and make or delete
+    /// files there.
     pub fn replace_links_at_kernel_folders(&self, owner: Option<Owner>) -> Result<()> {
         for folder in KERNEL_FOLDERS {
             let path = self.0.join(&folder[1..]);

@@ -80,7 +80,8 @@ fn wait(pid: i32) -> Result<i32> {
     }
 }
 
-/// crun 1.8 leaves an exec with its caller's score, and ours would put it nearly out of the OOM killer's reach.
+/// For a score of 0, crun before 1.9 leaves an exec with its caller's, and ours would put it nearly out of the OOM
+/// killer's reach.
 fn with_oom_score<T>(score: Option<i32>, spawn: impl FnOnce() -> T) -> Result<T> {
     const FILE: &str = "/proc/self/oom_score_adj";
     let Some(score) = score else { return Ok(spawn()) };

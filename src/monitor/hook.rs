@@ -1,7 +1,7 @@
 //! Runs an OCI hook with the container's state in a file, instead of the OCI runtime's pipe.
 //!
-//! crun fails if a hook ends before crun has written to that pipe, and then skips the remaining hooks. That is a race
-//! for any hook that does not read its stdin.
+//! Before 1.17 crun fails if a hook ends before crun has written to that pipe, and then skips the remaining hooks. That
+//! is a race for any hook that does not read its stdin.
 
 use std::ffi::OsString;
 use std::fs::File;

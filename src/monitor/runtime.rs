@@ -73,8 +73,8 @@ impl<'a> Invocation<'a> {
             command.args(self.runtime.global_args());
             // With a log file of their own, the runtime's warnings stay out of the container's stderr.
             command.arg("--log").arg(self.dir.join(LOG)).args(["--log-format", "json", verb]).args(args);
-            // Older crun briefly mounts itself on a file in this folder, by default /tmp, and a kill would leave both
-            // behind. Where it cannot make the file, it copies itself into memory instead.
+            // Before 1.19 crun briefly mounts itself on a file in this folder, by default /tmp, and a kill would leave
+            // both behind. Where it cannot make the file, it copies itself into memory instead.
             command.env("_LIBCONTAINER_STATEDIR", "/dev/null").env_remove(allocator::VARIABLE);
             command.stdin(stdin?).stdout(stdout?).stderr(stderr?).spawn()
         };

@@ -36,7 +36,7 @@ use crate::ensure;
 use crate::host::propagation::SharedCopy;
 use crate::node::Node;
 
-/// Debian 12's crun refuses anything later, and nothing later is needed.
+/// Before 1.14.3 crun refuses a version that it does not know, and nothing later is needed.
 const OCI_VERSION: &str = "1.0.2";
 
 pub struct Built {

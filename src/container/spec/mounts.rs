@@ -1,7 +1,8 @@
 //! A container's mounts.
 //!
 //! belay prepares id-mapped and recursively read-only mounts itself, in the bundle, and hands the runtime a plain bind.
-//! Older runtimes ignore those options without a word.
+//! crun before 1.9 and runc before 1.2 ignore a mount's own id mappings without a word, and a crun that was built without
+//! `mount_setattr` can do neither.
 
 use std::path::{Component, Path, PathBuf};
 

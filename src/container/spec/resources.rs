@@ -16,7 +16,8 @@ pub fn limits(asked: &LinuxContainerResources, cgroups: &Cgroups) -> Result<Linu
     let set = |value: i64| (value != 0).then_some(value);
     let positive = |value: i64| u64::try_from(value).ok().filter(|value| *value > 0);
     let listed = |list: &String| (!list.is_empty()).then(|| list.clone());
-    // -1 is no limit, which crun 1.8 cannot write on v1. A new cgroup has none anyway, and a resize lifts it by itself.
+    // -1 is no limit, which crun before 1.8.4 cannot write on v1. A new cgroup has none anyway, and a resize lifts it by
+    // itself.
     let quota = set(asked.cpu_quota).filter(|quota| *quota > 0 || cgroups.is_unified());
     let mut cpu = LinuxCpu::default();
     cpu.set_shares(positive(asked.cpu_shares)).set_quota(quota).set_period(positive(asked.cpu_period));
@@ -58,7 +59,7 @@ pub fn limits(asked: &LinuxContainerResources, cgroups: &Cgroups) -> Result<Linu
 
     let mut unified = HashMap::from_iter(asked.unified.clone());
     if cgroups.driver == Driver::Systemd && cgroups.is_unified() && swap > Some(0) && swap == memory.limit() {
-        // runc 1.1 tells systemd of "no swap" only in this form, and a reload undoes what systemd was not told.
+        // runc, as of 1.5, tells systemd of "no swap" only in this form, and a reload undoes what systemd was not told.
         unified.entry("memory.swap.max".into()).or_insert_with(|| "0".into());
     }
 

@@ -2,7 +2,7 @@
 //!
 //! By itself crun runs a container in a child of its scope. cadvisor does not look there, and on cgroup v1 the scope does
 //! not count the child's OOM kills. In the scope itself, a reload of systemd undoes each limit that systemd does not know
-//! of, and crun 1.8 tells it only the CPU weight.
+//! of, and crun 1.8 tells it only the CPU weight. Since 1.18 crun sets the limits on the scope itself.
 
 use std::collections::HashMap;
 
