@@ -2,7 +2,7 @@
 
 use belay_lab::prelude::*;
 use belay_lab::wait::time_limit;
-use belay_programs::race::storm::{Deletions, Neighbours, Storm};
+use belay_programs::race::storm::{Deletions, FailingDels, Neighbours, Storm};
 use belay_programs::race::{Job, Race, Scenario, play};
 use belay_programs::runtimes::Runtime;
 
@@ -45,6 +45,11 @@ fn pods_stop_and_exits_are_heard_beside_busy_neighbours() {
 #[test]
 fn pods_deleted_at_random_instants_of_their_start_go_and_slow_ones_start() {
     holds(Race::Storm(Storm::Deletions(Deletions { count: 30, slow: 5, evented: false })));
+}
+
+#[test]
+fn pods_whose_dels_fail_hang_and_heal_all_go_and_leave_nothing() {
+    holds(Race::Storm(Storm::FailingDels(FailingDels { count: 24, hold: 3 })));
 }
 
 #[test]

@@ -53,7 +53,7 @@ pub fn register(registry: &mut Registry) {
     registry.register("rpc_duration_seconds", "How long calls took", all.rpc_seconds.clone());
     registry.register("sandbox_step_duration_seconds", "How long a sandbox's steps took", all.step_seconds.clone());
     registry.register("sandbox_aborts", "Creates that were aborted or failed", all.aborts.clone());
-    registry.register("cni_debts_abandoned", "CNI DELs given up with belay abandon", all.abandoned.clone());
+    registry.register("cni_debts_abandoned", "CNI DELs that were given up", all.abandoned.clone());
     registry.register("image_pulls_in_flight", "Pulls under way", all.pulls.clone());
     registry.register("image_pull_duration_seconds", "How long pulls took", all.pull_seconds.clone());
 }

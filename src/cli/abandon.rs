@@ -17,7 +17,7 @@ const AT_ONCE: usize = 16;
 
 pub enum Selection {
     Named(Vec<String>),
-    /// Every sandbox whose DEL has failed. One that is on its first try may be healthy, and is left to finish.
+    /// Every sandbox whose DEL has failed. One that is on its first try, or only waits for a namesake, may be healthy.
     All,
 }
 
@@ -44,8 +44,10 @@ async fn select(socket: &Path, selection: Selection, errors: &mut Vec<Error>) ->
     let mut pending = Vec::new();
     match selection {
         Selection::All => {
-            for pod in ask_for_list(socket).await?.pods.into_iter().filter(|pod| pod.phase == "owing-del") {
-                pending.extend(if_found(ask_about(socket, pod.id).await)?.filter(|one| !one.owes_del.is_empty()));
+            let may_fail = |pod: &Pod| matches!(&*pod.phase, "owing-del" | "del-deferred");
+            for pod in ask_for_list(socket).await?.pods.into_iter().filter(may_fail) {
+                let fails = |one: &Explanation| !one.owes_del.is_empty() && one.teardown_error.is_some();
+                pending.extend(if_found(ask_about(socket, pod.id).await)?.filter(fails));
             }
         }
         Selection::Named(names) => {
@@ -85,18 +87,20 @@ fn consequences(pending: &[Explanation]) -> Page {
     let describe = |explanation: &Explanation| {
         let pod = pod_of(explanation);
         let plugins = explanation.owes_del.join(", ");
+        let waits_for = explanation.deferred_del.as_ref().and_then(|deferred| deferred.waits_for.as_ref());
         let lines = [
             Some(format!("Sandbox {} ({}) owes a CNI DEL to: {plugins}", full_name(&pod), short(&pod.id))),
-            (!pod.addresses.is_empty()).then(|| format!("  Its addresses: {}", pod.addresses.join(", "))),
+            Some(format!("  It may leak: {}", explanation.may_have_leaked.join(", "))),
+            waits_for
+                .map(|id| format!("  It gets no last try, since sandbox {} of this name has its network", short(id))),
             explanation.teardown_error.as_ref().map(|error| format!("  It fails with: {error}")),
             explanation.older_config.as_ref().map(|older| format!("  {older}")),
         ];
         lines.into_iter().flatten()
     };
-    Page::default().lines(pending.iter().flat_map(describe)).lines([
-        "Each plugin gets one last try. What belongs to one that still fails may leak:",
-        "  addresses; firewall rules and host ports; routes; entries in the plugin's own datastore",
-    ])
+    Page::default()
+        .lines(pending.iter().flat_map(describe))
+        .lines(["Each plugin gets one last try, and only what belongs to one that still fails may leak."])
 }
 
 fn confirm(count: usize) -> Result<()> {

@@ -40,6 +40,9 @@ pub struct Config {
     /// How long one plugin's DEL may take before it is killed and retried
     #[arg(long, value_name = "SECS", value_parser = some_seconds, default_value = "60")]
     pub cni_del_timeout: Duration,
+    /// How long a DEL that fails holds its pod before it is deferred, or forever
+    #[arg(long, value_name = "SECS", value_parser = seconds_or_forever, default_value = "20")]
+    pub cni_del_hold: Duration,
     /// The OCI runtime, as a name on PATH or a path; if unset, crun if it works on this host, else runc
     #[arg(long, value_name = "PROGRAM", value_parser = program)]
     pub oci_runtime: Option<PathBuf>,
@@ -158,6 +161,11 @@ fn seconds(text: &str) -> Result<Duration, String> {
     let with_unit = || text.trim().parse::<SignedDuration>().ok().filter(|time| time.subsec_nanos() == 0);
     let seconds = text.trim().parse::<u32>().ok().or_else(|| with_unit()?.as_secs().try_into().ok());
     Ok(Duration::from_secs(seconds.ok_or("it must be a whole number of seconds, or a time such as 90s or 2m")?.into()))
+}
+
+fn seconds_or_forever(text: &str) -> Result<Duration, String> {
+    let is_forever = text.trim().eq_ignore_ascii_case("forever");
+    if is_forever { Ok(Duration::MAX) } else { seconds(text).map_err(|error| format!("{error}, or forever")) }
 }
 
 fn some_seconds(text: &str) -> Result<Duration, String> {

@@ -66,7 +66,7 @@ fn answer(path: &str, pods: &Pods) -> Response<String> {
 }
 
 fn scrape(pods: &Pods) -> String {
-    let sandboxes = pods.sandboxes("");
+    let sandboxes = pods.all_sandboxes();
     let shown: Vec<_> = sandboxes.iter().map(|sandbox| sandbox.read(ShownPhase::of)).collect();
     let phases = Family::<Labels<1>, Gauge>::default();
     let build = Family::<Labels<1>, Gauge>::default();
@@ -81,6 +81,8 @@ fn scrape(pods: &Pods) -> String {
     let oldest = ConstGauge::new(oldest.unwrap_or_default().as_secs_f64());
     let count = |count: usize| ConstGauge::new(count as i64);
     let pending_dels = count(sandboxes.iter().filter(|sandbox| sandbox.read(Snapshot::has_pending_del)).count());
+    let deferred_dels =
+        count(sandboxes.iter().filter(|one| one.read(|snapshot| snapshot.cni.deferred.is_some())).count());
     let tasks = count(tokio::runtime::Handle::current().metrics().num_alive_tasks());
 
     let mut registry = Registry::with_prefix("belay");
@@ -88,6 +90,11 @@ fn scrape(pods: &Pods) -> String {
     registry.register("sandboxes", "Sandboxes by phase", phases);
     registry.register("oldest_create_age_seconds", "How long the oldest create has been in flight, or 0", oldest);
     registry.register("cni_debts", "Sandboxes that are ending and whose CNI DEL has not succeeded yet", pending_dels);
+    registry.register(
+        "cni_dels_deferred",
+        "CNI DELs that are still retried and no longer hold their pod",
+        deferred_dels,
+    );
     registry.register("network_ready", "1 if the CNI config is usable", count(pods.node.cni.health().is_ok().into()));
     registry.register("tasks", "Async tasks in the daemon", tasks);
     metrics::register(&mut registry);

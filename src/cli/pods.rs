@@ -82,7 +82,8 @@ pub fn facts(explanation: &Explanation) -> Page {
     if let Some((step, seconds)) = pod.step.as_ref().zip(pod.step_seconds) {
         add("Step", PLAIN, format!("{step}, for {}", duration(seconds)));
     }
-    for problem in &pod.problems {
+    // A deferred DEL has lines of its own.
+    for problem in pod.problems.iter().filter(|_| explanation.deferred_del.is_none()) {
         add("Problem", BAD, problem.clone());
     }
     if let Some(call) = &explanation.waiting_on {
@@ -96,6 +97,17 @@ pub fn facts(explanation: &Explanation) -> Page {
     add("Holds", PLAIN, if explanation.holds.is_empty() { "nothing".into() } else { explanation.holds.join(", ") });
     add("Addresses", PLAIN, pod.addresses.join(", "));
     add("Owes DEL to", BAD, explanation.owes_del.join(", "));
+    if let Some(deferred) = explanation.deferred_del.clone() {
+        let removed = if deferred.removed { "; the sandbox has been removed" } else { "" };
+        add("DEL deferred", BAD, format!("at {}{removed}", deferred.since));
+        add(
+            "DEL waits for",
+            BUSY,
+            deferred.waits_for.map(|id| format!("the end of {}", short(&id))).unwrap_or_default(),
+        );
+        add("Write-off at", PLAIN, deferred.write_off_at.unwrap_or_default());
+        add("May have leaked", PLAIN, explanation.may_have_leaked.join(", "));
+    }
     add("CNI config", BUSY, explanation.older_config.clone().unwrap_or_default());
     add("Teardown fails", BAD, explanation.teardown_error.clone().unwrap_or_default());
     if let Some(seconds) = explanation.next_retry_seconds {
@@ -115,7 +127,7 @@ fn colour_of(pod: &Pod) -> Style {
     match &*pod.phase {
         "ready" if pod.problems.is_empty() => GOOD,
         "ready" | "creating" | "aborting" | "stopping" => BUSY,
-        "owing-del" | "retrying" => BAD,
+        "owing-del" | "retrying" | "del-deferred" => BAD,
         _ => PLAIN,
     }
 }

@@ -63,7 +63,8 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let streams = stream::Server::bind(config.stream_address).await?;
     let scrapes = OptionFuture::from(config.metrics_address.map(metrics::bind)).await.transpose()?;
-    let cni = Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dir.clone(), config.cni_del_timeout);
+    let del_hold = Some(config.cni_del_hold).filter(|hold| *hold != Duration::MAX);
+    let cni = Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dir.clone(), config.cni_del_timeout, del_hold);
     let pods = Pods::new(prepare_node(&config, cni.clone())?);
     // Not fatal: running pods need no bus, and each later call connects afresh.
     if let Err(error) = pods.node.cgroups.check_system_bus().await {

@@ -97,7 +97,7 @@ impl Settings {
             return Some(handler_setting::to_table(&self.config.runtime_handler));
         }
         if let Ok(Some(time)) = self.matches.try_get_one::<Duration>(id) {
-            return Some(Value::Integer(time.as_secs() as i64));
+            return Some(i64::try_from(time.as_secs()).map_or("forever".into(), Value::Integer));
         }
         let text = |text: &OsStr| Value::from(text.to_string_lossy().into_owned());
         let mut values: Vec<_> = match self.matches.try_get_many::<PathBuf>(id) {

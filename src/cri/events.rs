@@ -1,17 +1,22 @@
-//! When belay posts an Event about a slow call or a failing DEL.
+//! When belay posts an Event about a slow call or a DEL that fails or is deferred.
 
 use std::time::Duration;
 
 use tokio::sync::broadcast::error::RecvError;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, interval_at, sleep};
 
 use super::Service;
+use super::admin::describe_deferred_del;
 use crate::base::error::Result;
+use crate::base::id::Id;
 use crate::kube::{PodRef, Reason};
+use crate::pod::sandbox::Snapshot;
 
 const SLOW: Duration = Duration::from_secs(10);
 /// The pause between the reports of one call doubles up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// The API server keeps an Event for an hour, and a deferred DEL can last longer.
+const REMINDER: Duration = Duration::from_secs(600);
 
 impl Service {
     pub(super) async fn reporting_if_slow<T>(
@@ -45,23 +50,39 @@ impl Service {
 
     pub(super) async fn report_failing_dels(self) {
         let mut failing = self.pods.failing_teardowns();
+        let mut reminder = interval_at(Instant::now() + REMINDER, REMINDER);
         loop {
-            match failing.recv().await {
-                Ok(id) => drop(self.report_failing_del(&id)),
-                Err(RecvError::Lagged(_)) => {}
-                Err(RecvError::Closed) => return,
+            tokio::select! {
+                id = failing.recv() => match id {
+                    Ok(id) => drop(self.report_failing_del(&id).or_else(|| self.report_deferred_del(Some(&id)))),
+                    Err(RecvError::Lagged(_)) => {}
+                    Err(RecvError::Closed) => return,
+                },
+                _ = reminder.tick() => drop(self.report_deferred_del(None)),
             }
         }
     }
 
     fn report_failing_del(&self, id: &str) -> Option<()> {
         let sandbox = self.pods.sandbox(id).ok()?;
-        let failing =
-            sandbox.read(|snapshot| snapshot.timeline.failing.clone().filter(|_| snapshot.has_pending_del()))?;
+        let holds_pod = |snapshot: &Snapshot| snapshot.has_pending_del() && snapshot.cni.deferred.is_none();
+        let failing = sandbox.read(|snapshot| snapshot.timeline.failing.clone().filter(|_| holds_pod(snapshot)))?;
         let seconds = failing.since.elapsed().as_secs();
         let message =
             format!("{} has been failing for {seconds}s, and is being retried: {}", failing.action, failing.why);
         self.events.post(&PodRef::of(&sandbox.record.config)?, Reason::FailedCniDel, &message);
+        Some(())
+    }
+
+    /// On the Node, since the pod is about to go. With no id, it tells of the newest sandbox.
+    fn report_deferred_del(&self, id: Option<&Id>) -> Option<()> {
+        let mut all = self.pods.all_sandboxes();
+        all.retain(|sandbox| sandbox.read(|snapshot| snapshot.cni.deferred.is_some()));
+        let meant = all.iter().filter(|sandbox| id.is_none_or(|id| sandbox.id == *id));
+        let sandbox = meant.max_by_key(|sandbox| sandbox.record.created_at)?;
+        let del = describe_deferred_del(sandbox, &sandbox.read(|snapshot| snapshot.cni.clone()))?;
+        let message = format!("{} on this node, listed by `belay pods`; sandbox {}: {del}", all.len(), sandbox.name());
+        self.events.post_on_node(Reason::DeferredCniDel, &message);
         Some(())
     }
 }

@@ -59,8 +59,9 @@ fn state_of(phase: Phase) -> PodSandboxState {
 }
 
 pub fn status(sandbox: &Sandbox) -> PodSandboxStatus {
-    let (state, addresses) = sandbox.read(|snapshot| (state_of(snapshot.phase), snapshot.addresses.clone()));
-    let mut addresses = addresses.iter().map(ToString::to_string);
+    let (state, cni) = sandbox.read(|snapshot| (state_of(snapshot.phase), snapshot.cni.clone()));
+    // Once the DEL is deferred, an address is the plugin's and no longer the pod's.
+    let mut addresses = cni.addresses.iter().filter(|_| cni.deferred.is_none()).map(ToString::to_string);
     let ip = addresses.next().unwrap_or_default();
     let config = &sandbox.record.config;
     PodSandboxStatus {

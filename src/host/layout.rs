@@ -37,7 +37,7 @@ impl Layout {
         self.root.join("damaged")
     }
 
-    /// A note for each CNI DEL that a person gave up.
+    /// A note for each CNI DEL that was given up.
     pub fn abandoned(&self) -> PathBuf {
         self.root.join("abandoned")
     }

@@ -1,6 +1,5 @@
 //! Namespaces, cgroups, mounts, files and processes. The only module that may contain `unsafe`.
 
-pub mod address;
 pub mod allocator;
 pub mod call;
 pub mod cgroup;
@@ -8,6 +7,7 @@ pub mod channel;
 pub mod flush;
 pub mod fs;
 pub mod layout;
+pub mod link;
 pub mod mount;
 pub mod namespace;
 pub mod process;
@@ -35,6 +35,12 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
 /// Unix nanoseconds, as CRI counts time.
 pub fn now() -> i64 {
     std::time::UNIX_EPOCH.elapsed().map_or(1, |elapsed| elapsed.as_nanos() as i64)
+}
+
+/// When a time that [`now`] gave was. One that lies ahead, because the clock has stepped back, counts as now.
+pub fn instant_of(time: i64) -> std::time::Instant {
+    let ago = std::time::Duration::from_nanos(now().saturating_sub(time).try_into().unwrap_or(0));
+    std::time::Instant::now() - ago
 }
 
 /// Differs after every reboot.

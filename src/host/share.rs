@@ -32,6 +32,7 @@ pub static EXEC_SYNC_FILES: FileShare = FileShare::new("ExecSync calls");
 pub static STREAM_FILES: FileShare = FileShare::new("exec, attach and port-forward streams");
 /// Waiting for the ends of containers, their monitors and pods' inits.
 pub static WATCH_FILES: FileShare = FileShare::new("watches of processes");
+pub static DEFERRED_DEL_FILES: FileShare = FileShare::new("tries of deferred CNI DELs");
 
 pub struct Share(Semaphore);
 
@@ -57,7 +58,7 @@ impl Share {
     }
 }
 
-/// An eighth of the limit on open files. With the third that pulls' connections may use, over a quarter is left
+/// An eighth of the limit on open files. With the third that pulls' connections may use, a sixth is left
 /// for starting and stopping pods.
 pub struct FileShare {
     users: &'static str,

@@ -1,4 +1,4 @@
-//! Events on pods, for `kubectl describe pod`. Posting one only queues it, so no call waits on the API server.
+//! Events on pods and on the node, for `kubectl describe`. Posting one only queues it, so no call waits on the API server.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -32,6 +32,7 @@ pub enum Reason {
     Waiting,
     Aborted,
     FailedCniDel,
+    DeferredCniDel,
 }
 
 impl Reason {
@@ -41,15 +42,38 @@ impl Reason {
             Self::Waiting => ("Normal", "Waiting"),
             Self::Aborted => ("Normal", "Aborted"),
             Self::FailedCniDel => ("Warning", "FailedCNIDel"),
+            Self::DeferredCniDel => ("Warning", "DeferredCNIDel"),
         }
     }
 }
 
 struct Report {
-    pod: PodRef,
+    /// `None` is the node.
+    pod: Option<PodRef>,
     reason: Reason,
     message: String,
     at: Timestamp,
+}
+
+impl Report {
+    fn uid(&self) -> &str {
+        self.pod.as_ref().map_or("", |pod| &pod.uid)
+    }
+
+    fn namespace(&self) -> &str {
+        self.pod.as_ref().map_or("default", |pod| &pod.namespace)
+    }
+
+    /// A static pod's Events carry its own UID, by which kubectl finds them for the mirror pod. The node's carry its
+    /// name as the UID, as kubelet's do.
+    fn involved_object(&self, node: &str) -> Value {
+        match &self.pod {
+            Some(PodRef { namespace, name, uid, .. }) => {
+                json!({"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid})
+            }
+            None => json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}),
+        }
+    }
 }
 
 /// With no access to the API server, it drops all that it is given.
@@ -66,14 +90,22 @@ impl Events {
     }
 
     pub fn post(&self, pod: &PodRef, reason: Reason, message: &str) {
+        self.enqueue(Some(pod), reason, message);
+    }
+
+    pub fn post_on_node(&self, reason: Reason, message: &str) {
+        self.enqueue(None, reason, message);
+    }
+
+    fn enqueue(&self, pod: Option<&PodRef>, reason: Reason, message: &str) {
         if let Some(queue) = &self.0 {
             let message = format!("{:.1000}", printable(message));
-            let _ = queue.try_send(Report { pod: pod.clone(), reason, message, at: Timestamp::now() });
+            let _ = queue.try_send(Report { pod: pod.cloned(), reason, message, at: Timestamp::now() });
         }
     }
 }
 
-/// The reports of one reason about one pod. They share an Event, which has their count and the latest message.
+/// The reports of one reason about one pod, or the node. They share an Event, which has their count and the latest message.
 struct Series {
     uid: String,
     reason: Reason,
@@ -96,19 +128,18 @@ impl Series {
         is_allowed
     }
 
-    fn name(&self, pod: &PodRef) -> String {
-        format!("{}.{:x}", format!("{:.200}", pod.name).trim_end_matches(['-', '.']), self.first_at.as_nanosecond())
+    fn name(&self, report: &Report, node: &str) -> String {
+        let object = report.pod.as_ref().map_or(node, |pod| &pod.name);
+        format!("{}.{:x}", format!("{object:.200}").trim_end_matches(['-', '.']), self.first_at.as_nanosecond())
     }
 
-    /// A static pod's Events carry its own UID, by which kubectl finds them for the mirror pod.
     fn event(&self, report: &Report, node: &str) -> Value {
-        let PodRef { namespace, name, uid, .. } = &report.pod;
         let (kind, reason) = self.reason.names();
         json!({
             "apiVersion": "v1",
             "kind": "Event",
-            "metadata": {"namespace": namespace, "name": self.name(&report.pod)},
-            "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid},
+            "metadata": {"namespace": report.namespace(), "name": self.name(report, node)},
+            "involvedObject": report.involved_object(node),
             "type": kind,
             "reason": reason,
             "message": report.message,
@@ -128,9 +159,9 @@ struct AllSeries(VecDeque<Series>);
 
 impl AllSeries {
     fn of(&mut self, report: &Report) -> &mut Series {
-        let position = self.0.iter().position(|one| one.uid == report.pod.uid && one.reason == report.reason);
+        let position = self.0.iter().position(|one| one.uid == report.uid() && one.reason == report.reason);
         let series = position.and_then(|position| self.0.remove(position)).unwrap_or_else(|| Series {
-            uid: report.pod.uid.clone(),
+            uid: report.uid().into(),
             reason: report.reason,
             first_at: report.at,
             count: 0,
@@ -175,7 +206,7 @@ async fn send(access: &Access, server: &mut Option<Server>, series: &mut Series,
     // A request that got no answer may have arrived, so it counts as sent.
     let is_new = !std::mem::replace(&mut series.has_been_sent, true);
     let event = series.event(report, server.node_name());
-    server.save_event(&report.pod.namespace, &series.name(&report.pod), &event, is_new).await
+    server.save_event(report.namespace(), &series.name(report, server.node_name()), &event, is_new).await
 }
 
 #[cfg(test)]
@@ -184,7 +215,7 @@ mod tests {
     use crate::kube::pod::Source;
 
     fn report(uid: &str, reason: Reason) -> Report {
-        let pod = PodRef::example(uid, Source::ApiServer);
+        let pod = Some(PodRef::example(uid, Source::ApiServer));
         Report { pod, reason, message: String::new(), at: Timestamp::now() }
     }
 

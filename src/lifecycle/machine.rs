@@ -12,6 +12,8 @@ pub struct Machine<S> {
     activity: Activity<S>,
     /// A step is held from the moment it starts, because one that fails may be half made.
     held: BTreeSet<S>,
+    /// Whether a release goes on in the background. Its step is no longer held, and it holds back only the record.
+    has_deferred: bool,
     cause: Option<Cause>,
     stop_signal_sent: bool,
     teardown_failed: bool,
@@ -67,6 +69,7 @@ impl<S: Step> Machine<S> {
             goal: Goal::Run,
             activity: Activity::Idle,
             held,
+            has_deferred: false,
             cause: None,
             stop_signal_sent: false,
             teardown_failed: false,
@@ -91,6 +94,18 @@ impl<S: Step> Machine<S> {
             Event::Exited if self.goal == Goal::Run => self.end(Goal::Stop, Cause::Exited),
             Event::GracePeriodOver if self.goal == Goal::Run => self.end(Goal::Stop, Cause::Stopped),
             Event::Done { ok } => self.done(ok),
+            Event::Deferred => {
+                self.has_deferred = true;
+                self.effects.push(Effect::RunDeferred);
+                self.done(true);
+            }
+            Event::DeferredDone => {
+                self.has_deferred = false;
+                // A pass that is under way comes to the record by itself.
+                if self.activity == Activity::Idle {
+                    self.release_below(None);
+                }
+            }
             Event::RetryDue if phase == Phase::Retrying && self.activity == Activity::Idle => self.release_below(None),
             Event::Abort(_) | Event::Exited | Event::GracePeriodOver | Event::RetryDue => {}
         }
@@ -109,6 +124,7 @@ impl<S: Step> Machine<S> {
             (Goal::Run, _) => Phase::Running,
             _ if self.teardown_failed => Phase::Retrying,
             (Goal::Stop, Activity::Idle) => Phase::Stopped,
+            (Goal::Remove, Activity::Idle) if self.has_deferred => Phase::Stopped,
             (Goal::Remove, Activity::Idle) => Phase::Gone,
             _ => Phase::Stopping,
         }
@@ -292,7 +308,8 @@ impl<S: Step> Machine<S> {
     }
 
     fn to_release(&self, goal: Goal) -> impl DoubleEndedIterator<Item = S> {
-        self.held.iter().copied().filter(move |step| goal == Goal::Remove || !step.is_kept_until_removal())
+        let is_kept = move |step: S| goal != Goal::Remove && step.is_kept_until_removal();
+        self.held.iter().copied().filter(move |&step| !is_kept(step) && !(self.has_deferred && step == S::ALL[0]))
     }
 
     fn has_released(&self, goal: Goal) -> bool {

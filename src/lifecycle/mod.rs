@@ -51,6 +51,7 @@ pub enum Phase {
     Stopping,
     /// A pass of the teardown has failed.
     Retrying,
+    /// Also after a removal, for as long as a deferred release keeps the record.
     Stopped,
     Gone,
 }
@@ -105,6 +106,9 @@ pub enum Event {
     Done {
         ok: bool,
     },
+    /// The running release has ended, and what is left of it can be done with no request waiting.
+    Deferred,
+    DeferredDone,
     RetryDue,
 }
 
@@ -116,6 +120,8 @@ pub enum Effect<S> {
     Resize(CallerId),
     /// Answered with [`Event::Exited`].
     WatchExit,
+    /// Goes on with a deferred release, beside the steps, until that is through. Answered with [`Event::DeferredDone`].
+    RunDeferred,
     SendStopSignal,
     /// Answered with [`Event::GracePeriodOver`].
     StartGracePeriod(Duration),

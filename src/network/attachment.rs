@@ -37,6 +37,22 @@ impl Attachment {
         );
         Ok(Self { network, args })
     }
+
+    /// Whether both were made from the same config, whatever their pods.
+    pub fn has_config_of(&self, other: &Self) -> bool {
+        let config = |attachment: &Self| {
+            let mut network = attachment.network.clone();
+            network.plugins.iter_mut().for_each(|plugin| drop(plugin.remove("runtimeConfig")));
+            network
+        };
+        config(self) == config(other)
+    }
+}
+
+/// Those that a plugin of an attachment is told to publish, such as `8080/tcp`.
+pub fn host_ports(plugin: &Plugin) -> Vec<String> {
+    let mappings = plugin.get("runtimeConfig").and_then(|given| given["portMappings"].as_array()).into_iter().flatten();
+    mappings.map(|one| format!("{}/{}", one["hostPort"], one["protocol"].as_str().unwrap_or_default())).collect()
 }
 
 fn capabilities(pod: &PodSandboxConfig) -> Result<Plugin> {

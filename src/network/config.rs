@@ -94,14 +94,28 @@ impl Network {
 
     /// Each plugin, and the IPAM plugin without which it would fail both ADD and DEL.
     pub fn program_names(&self) -> impl Iterator<Item = &str> {
-        // Others, such as Azure's, may name an IPAM type that is built in.
-        const RUN_THEIR_IPAM: [&str; 8] = ["bridge", "dummy", "host-device", "ipvlan", "macvlan", "ptp", "tap", "vlan"];
-        self.plugins.iter().flat_map(|plugin| {
-            let kind = type_of(plugin);
-            let ipam = plugin.get("ipam").and_then(|ipam| ipam["type"].as_str());
-            let is_program = |ipam: &&str| *ipam == "host-local" || !ipam.is_empty() && RUN_THEIR_IPAM.contains(&kind);
-            [kind].into_iter().chain(ipam.filter(is_program))
-        })
+        self.plugins.iter().flat_map(programs_of)
+    }
+
+    pub fn has_plugin(&self, kind: &str) -> bool {
+        self.plugins.iter().any(|plugin| type_of(plugin) == kind)
+    }
+
+    /// The plugin, and those that its config has it call, as Multus's does. Each comes with the name of its network.
+    pub fn with_delegates<'a>(&'a self, plugin: &'a Plugin) -> Vec<(&'a str, &'a Plugin)> {
+        let objects_in = |config: &'a Plugin, key: &str| {
+            config.get(key).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_object)
+        };
+        let mut all = vec![(&*self.name, plugin)];
+        for delegate in objects_in(plugin, "delegates").chain(plugin.get("delegate").and_then(Value::as_object)) {
+            let name = delegate.get("name").and_then(Value::as_str).unwrap_or(&self.name);
+            all.extend(objects_in(delegate, "plugins").chain([delegate]).map(|plugin| (name, plugin)));
+        }
+        all
+    }
+
+    pub fn masquerades(&self, plugin: &Plugin) -> bool {
+        self.with_delegates(plugin).iter().any(|(_, plugin)| plugin.get("ipMasq") == Some(&Value::Bool(true)))
     }
 
     pub fn program(&self, name: &str) -> Result<PathBuf> {
@@ -132,6 +146,15 @@ impl Network {
 
 pub fn type_of(plugin: &Plugin) -> &str {
     plugin.get("type").and_then(Value::as_str).unwrap_or_default()
+}
+
+pub fn programs_of(plugin: &Plugin) -> impl Iterator<Item = &str> {
+    // Others, such as Azure's, may name an IPAM type that is built in.
+    const RUN_THEIR_IPAM: [&str; 8] = ["bridge", "dummy", "host-device", "ipvlan", "macvlan", "ptp", "tap", "vlan"];
+    let kind = type_of(plugin);
+    let ipam = plugin.get("ipam").and_then(|ipam| ipam["type"].as_str());
+    let is_program = |ipam: &&str| *ipam == "host-local" || !ipam.is_empty() && RUN_THEIR_IPAM.contains(&kind);
+    [kind].into_iter().chain(ipam.filter(is_program))
 }
 
 fn choose_version(config: &Plugin) -> Result<String> {

@@ -1,5 +1,6 @@
 //! The lease files of the host-local plugin: one for each address, holding its owner's id.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -16,12 +17,12 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 /// Where host-local would keep this network's leases. A plugin that delegates, as flannel does, may use the default
 /// without its config saying so.
 pub fn dirs(network: &Network) -> Vec<PathBuf> {
-    let data_dirs = network.plugins.iter().map(|plugin| {
+    let data_dirs = network.plugins.iter().flat_map(|plugin| network.with_delegates(plugin)).map(|(name, plugin)| {
         let named =
             plugin.get("ipam").filter(|ipam| ipam["type"] == "host-local").and_then(|ipam| ipam["dataDir"].as_str());
-        Path::new(named.unwrap_or(DEFAULT_DATA_DIR)).join(&network.name)
+        Path::new(named.unwrap_or(DEFAULT_DATA_DIR)).join(name)
     });
-    data_dirs.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    data_dirs.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 pub fn files_in(dir: &Path) -> Result<Vec<PathBuf>> {
@@ -32,6 +33,22 @@ pub fn files_in(dir: &Path) -> Result<Vec<PathBuf>> {
 pub fn owner_of(lease: &Path) -> Result<Option<String>> {
     let contents = fs::if_exists(std::fs::read(lease)).context(lease.display())?;
     Ok(contents.map(|bytes| String::from_utf8_lossy(&bytes).lines().next().unwrap_or_default().trim().to_owned()))
+}
+
+/// What is leased to `owner` in these networks, and in any that uses the default directory.
+pub fn addresses_of<'a>(owner: &str, networks: impl Iterator<Item = &'a Network>) -> Result<Vec<IpAddr>> {
+    let default = Path::new(DEFAULT_DATA_DIR);
+    let mut all = BTreeSet::from_iter(networks.flat_map(dirs));
+    all.extend(fs::names_in(default)?.iter().map(|name| default.join(name)));
+    let mut addresses = Vec::new();
+    for dir in all.into_iter().filter(|dir| dir.is_dir()) {
+        for lease in files_in(&dir)? {
+            if owner_of(&lease)?.as_deref() == Some(owner) {
+                addresses.extend(lease.file_name().and_then(|name| name.to_str()?.parse::<IpAddr>().ok()));
+            }
+        }
+    }
+    Ok(addresses)
 }
 
 /// Removes a lease, unless it has been given to another meanwhile. Blocks.

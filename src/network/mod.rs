@@ -6,31 +6,74 @@ pub mod leases;
 pub mod plugin;
 pub mod result;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tokio::sync::Semaphore;
 use tracing::{info, warn};
 
 pub use self::attachment::INTERFACE;
-use self::config::Network;
+use self::config::{Network, Plugin, programs_of};
 use crate::base::error::Result;
 use crate::base::lock;
 use crate::host::blocking;
 use crate::host::cgroup::Tracker;
+use crate::host::program::find_program;
+
+const RETRY_SLOTS: usize = 4;
 
 /// The node's CNI settings, and the latest word on whether they are usable.
 pub struct Cni {
     pub conf_dir: PathBuf,
     pub bin_dirs: Vec<PathBuf>,
     pub del_timeout: Duration,
+    /// How long a DEL that fails holds its pod before it is deferred. `None` is for ever.
+    pub del_hold: Option<Duration>,
+    /// By the types of the plugins whose DEL is pending.
+    retry_slots: Mutex<HashMap<Vec<String>, Arc<Semaphore>>>,
     latest: Mutex<Option<Result<Network>>>,
     plugin_health: Mutex<Result<()>>,
 }
 
 impl Cni {
-    pub fn new(conf_dir: PathBuf, bin_dirs: Vec<PathBuf>, del_timeout: Duration) -> Arc<Self> {
-        Arc::new(Self { conf_dir, bin_dirs, del_timeout, latest: Mutex::new(None), plugin_health: Mutex::new(Ok(())) })
+    pub fn new(
+        conf_dir: PathBuf,
+        bin_dirs: Vec<PathBuf>,
+        del_timeout: Duration,
+        del_hold: Option<Duration>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            conf_dir,
+            bin_dirs,
+            del_timeout,
+            del_hold,
+            retry_slots: Mutex::default(),
+            latest: Mutex::new(None),
+            plugin_health: Mutex::new(Ok(())),
+        })
+    }
+
+    /// Limits the retries of deferred DELs. Each set of plugins has its own, so that a broken one holds up no other.
+    pub fn retry_slots(&self, plugins: Vec<String>) -> Arc<Semaphore> {
+        lock(&self.retry_slots).entry(plugins).or_insert_with(|| Arc::new(Semaphore::new(RETRY_SLOTS))).clone()
+    }
+
+    /// Whether a program is neither where the `saved` config had it nor in today's directories. Blocks.
+    pub fn is_uninstalled(&self, saved: &Network, program: &str) -> bool {
+        saved.program(program).is_err() && find_program(program, &self.bin_dirs).is_none()
+    }
+
+    /// Whether a program that a plugin of `saved` needs is uninstalled, and no longer in the config either. A broken
+    /// config proves nothing. Blocks.
+    pub fn is_gone(&self, saved: &Network, plugin: &Plugin) -> bool {
+        programs_of(plugin).filter(|program| self.is_uninstalled(saved, program)).any(|program| {
+            Network::read_named(&saved.name, &self.conf_dir, &self.bin_dirs).is_ok_and(|named| {
+                let mut networks = named.into_iter().chain(self.configured().ok());
+                !networks.any(|network| network.program_names().any(|name| name == program))
+            })
+        })
     }
 
     /// Reads the config from the disk. That is cheaper than a plugin call, and unlike a watch it cannot miss a swapped

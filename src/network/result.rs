@@ -25,8 +25,8 @@ pub fn addresses(result: &Value) -> Result<Vec<IpAddr>> {
     Ok(prefixed_addresses(result)?.into_iter().map(|(address, _)| address).collect())
 }
 
-/// Each with the length of its prefix, if the plugin gave one.
-pub fn prefixed_addresses(result: &Value) -> Result<Vec<(IpAddr, Option<u8>)>> {
+/// Each with the length of its prefix.
+pub fn prefixed_addresses(result: &Value) -> Result<Vec<(IpAddr, u8)>> {
     #[derive(Deserialize)]
     struct Ip {
         address: String,
@@ -39,8 +39,9 @@ pub fn prefixed_addresses(result: &Value) -> Result<Vec<(IpAddr, Option<u8>)>> {
         // Some plugins name no interface, and mean the pod's.
         if interface.is_none_or(|interface| interface["name"] == INTERFACE) {
             let (address, length) = ip.address.split_once('/').unwrap_or((&ip.address, ""));
-            let address = address.parse().map_err(|_| format_err!(Other, "{:?} is not an address", ip.address))?;
-            addresses.push((address, length.parse().ok()));
+            let address: IpAddr =
+                address.parse().map_err(|_| format_err!(Other, "{:?} is not an address", ip.address))?;
+            addresses.push((address, length.parse().unwrap_or(if address.is_ipv4() { 32 } else { 128 })));
         }
     }
     addresses.sort_by_key(|(address, _): &(IpAddr, _)| address.is_ipv6());

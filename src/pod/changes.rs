@@ -55,6 +55,7 @@ pub(super) fn of_sandbox(snapshot: &Snapshot) -> &'static [ContainerEventType] {
         _ if !snapshot.has_been_ready() => &[],
         Phase::Ready => &[Created, Started],
         Phase::Gone => &[Stopped, Deleted],
+        _ if snapshot.is_removed => &[Stopped, Deleted],
         _ => &[Stopped],
     }
 }

@@ -15,9 +15,12 @@ const FAILED_KEPT: usize = 64;
 
 pub struct Index {
     pub sandboxes: Mutex<id::Index<Sandbox>>,
+    /// Sandboxes that have been removed, and whose CNI DEL is deferred. CRI does not know them.
+    pub removed: Mutex<id::Index<Sandbox>>,
     pub containers: Mutex<id::Index<Container>>,
     /// For `belay explain`, newest first: removed sandboxes whose create had failed, or whose DEL was abandoned.
     pub failed: Mutex<VecDeque<Arc<Sandbox>>>,
+    /// Each sandbox whose teardown has failed once more, or whose CNI DEL has just been deferred.
     pub failing_teardowns: broadcast::Sender<Id>,
     pub changes: broadcast::Sender<Arc<Change>>,
 }
@@ -26,10 +29,21 @@ impl Index {
     pub fn new() -> Self {
         Self {
             sandboxes: Mutex::default(),
+            removed: Mutex::default(),
             containers: Mutex::default(),
             failed: Mutex::default(),
             failing_teardowns: broadcast::Sender::new(128),
             changes: broadcast::Sender::new(BACKLOG),
+        }
+    }
+
+    /// Files the sandbox by its snapshot. One that moves is in both maps meanwhile, and never in neither.
+    pub fn insert_sandbox(&self, sandbox: &Arc<Sandbox>) {
+        if sandbox.read(|snapshot| snapshot.is_removed) {
+            lock(&self.removed).insert(sandbox.id.clone(), sandbox.clone());
+            lock(&self.sandboxes).remove(&sandbox.id);
+        } else {
+            lock(&self.sandboxes).insert(sandbox.id.clone(), sandbox.clone());
         }
     }
 
@@ -40,5 +54,6 @@ impl Index {
             failed.push_front(sandbox.clone());
         }
         lock(&self.sandboxes).remove(&sandbox.id);
+        lock(&self.removed).remove(&sandbox.id);
     }
 }

@@ -41,13 +41,13 @@ impl Pods {
             };
             let found = containers.remove(&id).unwrap_or_default();
             let (mailbox, messages) = Mailbox::new();
-            let others = self.sandboxes("");
+            let others = self.all_sandboxes();
             let (state, machine) =
                 sandbox::State::recover(&self.node, id, stored, isolation, found.unread, mailbox, others.iter());
             let sandbox = state.sandbox.clone();
             let mut owner = Owner::new(&self.node, &self.index, Some((state, machine)));
             found.containers.into_iter().for_each(|one| owner.adopt(one.recover(&self.node, Some(&sandbox.span))));
-            lock(&self.index.sandboxes).insert(sandbox.id.clone(), sandbox);
+            self.index.insert_sandbox(&sandbox);
             owners.push((owner, messages));
         }
         for (id, found) in containers {

@@ -72,6 +72,13 @@ impl Pods {
         id::with_prefix(&lock(&self.index.sandboxes), prefix).cloned().collect()
     }
 
+    /// With those that CRI has forgotten, and that still have a record for a deferred CNI DEL.
+    pub fn all_sandboxes(&self) -> Vec<Arc<Sandbox>> {
+        let mut all = lock(&self.index.sandboxes).clone();
+        all.extend(lock(&self.index.removed).clone());
+        all.into_values().collect()
+    }
+
     /// The latest to have been removed after a failed create or an abandoned DEL.
     pub fn failed_sandboxes(&self) -> Vec<Arc<Sandbox>> {
         lock(&self.index.failed).iter().cloned().collect()
@@ -82,7 +89,7 @@ impl Pods {
         sandboxes.values().filter(|sandbox| sandbox.is_of(pod)).max_by_key(|sandbox| sandbox.record.created_at).cloned()
     }
 
-    /// Each sandbox whose teardown keeps failing, once for each further failure.
+    /// Each sandbox whose teardown keeps failing, once for each further failure, and each whose CNI DEL is deferred.
     pub fn failing_teardowns(&self) -> broadcast::Receiver<Id> {
         self.index.failing_teardowns.subscribe()
     }
@@ -163,7 +170,10 @@ impl Pods {
         let boot_id = self.node.boot_id.clone();
         let record = Record { boot_id, created_at, config, attachment, handler: handler.map(Box::new), labels };
         let (mailbox, messages) = Mailbox::new();
-        let state = sandbox::State::new(&self.node, id, record, isolation, mailbox, index.values());
+        let removed = lock(&self.index.removed);
+        let state =
+            sandbox::State::new(&self.node, id, record, isolation, mailbox, index.values().chain(removed.values()));
+        drop(removed);
         let sandbox = state.sandbox.clone();
         let create = create(&sandbox);
         index.insert(sandbox.id.clone(), sandbox.clone());
@@ -195,6 +205,9 @@ impl Pods {
         ensure!(is_due, Precondition, "sandbox {} owes no CNI DEL", sandbox.name());
         sandbox.abandoned.cancel();
         warn!(parent: &sandbox.span, "asked to abandon its CNI DEL; each plugin gets one last try");
+        self.ask(sandbox, Request::Retry).await?;
+        // A deferred DEL ends beside the steps, and the record of a removed sandbox goes after that.
+        sandbox.until(|snapshot| snapshot.cni.deferred.is_none()).await;
         self.ask(sandbox, Request::Retry).await.map(drop)
     }
 

@@ -16,7 +16,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 pub async fn connect(sandbox: Arc<Sandbox>, port: u16) -> Result<TcpStream> {
     sandbox.ensure_ready()?;
     let connect = async {
-        match sandbox.read(|snapshot| snapshot.addresses.first().copied()) {
+        match sandbox.read(|snapshot| snapshot.cni.addresses.first().copied()) {
             // gVisor's loopback cannot be reached from outside it.
             Some(address) if sandbox.is_gvisor() => Ok(TcpStream::connect((address, port)).await?),
             _ => connect_to_loopback(sandbox.clone(), port).await,

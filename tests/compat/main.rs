@@ -1,4 +1,4 @@
-//! What a release stored opens whole in every later one. Each `format-N` folder is a root as that format has it, after a
+//! What a release stored opens whole in every later one. Each `format-*` directory is a root as that format has it, after a
 //! reboot. Those files are never edited.
 
 mod later;
@@ -11,7 +11,7 @@ use belay_lab::prelude::*;
 use belay_lab::request::image_spec;
 
 async fn start_on(node: &Node, format: &str) -> Result<Daemon> {
-    let mut belay = node.belay().await?;
+    let mut belay = node.launcher().del_hold("1").start().await?;
     belay.terminate().await?;
     let stored = format!("{}/tests/compat/{format}", env!("CARGO_MANIFEST_DIR"));
     let root = belay.root.display();
@@ -56,6 +56,31 @@ fn a_sandbox_and_its_container_in_format_1_are_listed_and_released() {
         del.open();
         belay.sweep().await?;
         assert_eq!(sh(&format!("cd '{}' && find pods containers -mindepth 1", belay.root.display())).await?, "");
+        Ok(())
+    })
+}
+
+/// `held` is from a release that deferred no DEL.
+#[test]
+fn dels_in_format_1_that_hold_their_pod_or_are_deferred_are_still_made() {
+    on_node(async |node| {
+        let del = node.cni.hold("DEL:before");
+        let belay = start_on(node, "format-1-dels").await?;
+        let listed = Vec::from_iter(belay.list().await?.into_iter().map(|sandbox| sandbox.id));
+        assert!(matches!(&listed[..], [held] if held.starts_with("eeee")), "{listed:?}");
+        let deferred: Value = belay.tool("explain deferred -o json").await?.parse()?;
+        assert_eq!(deferred["deferredDel"]["since"], "2023-11-14T22:13:41.000000Z");
+        assert_eq!(deferred["teardownError"], "the agent was away");
+        assert_eq!(deferred["mayHaveLeaked"][0], "address 10.77.0.5");
+
+        del.answer("fail");
+        eventually(async || Ok(belay.remove("eeee").await?)).await?;
+        assert_eq!(belay.deferred_dels().await?.len(), 2);
+        del.open();
+        belay.no_deferred_del_is_left().await?;
+        let made = node.cni.subjects_where(|call| call.point == "DEL:exit" && call.succeeded());
+        assert_eq!(made.len(), 2);
+        assert!(node.cni.events().iter().all(|call| call.plugin() == "gated-bridge"), "portmap had had its DEL");
         Ok(())
     })
 }

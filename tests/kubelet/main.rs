@@ -22,6 +22,7 @@ macro_rules! side_by_side {
 
 mod classes;
 mod dashboards;
+mod deferred;
 mod deletion;
 mod doubt;
 mod events;

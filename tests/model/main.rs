@@ -10,7 +10,7 @@ use belay::pod::machine::SandboxStep;
 use stateright::{Checker, Model, Property};
 
 use self::container::{Container, Progress};
-use self::pod::Pod;
+use self::pod::{OwnAction, Pod};
 use self::world::{Action, Budget, World};
 
 struct Promise(World);
@@ -46,6 +46,9 @@ impl Model for Promise {
         ];
         properties.extend(of_sandboxes());
         properties.extend(of_containers());
+        if self.0.budget.deferrals > 0 {
+            properties.extend(of_deferred_dels());
+        }
         properties.push(match self.0.pods.is_empty() {
             true => Property::sometimes("a create is ended with its ADD started", |_, world| {
                 let is_cut_short = |pod: &Pod| !matches!(cause(pod), None | Some(Cause::Exited));
@@ -64,14 +67,14 @@ fn of_sandboxes() -> Vec<Property<Promise>> {
         Property::always("never READY after a stop has answered OK", |_, world| {
             each(world, |pod| !(pod.stop_was_answered && is_live(pod)))
         }),
-        Property::always("no OK from Stop while a DEL is pending or anything else is held", |_, world| {
+        Property::always("no OK from Stop while anything is held, but for a deferred DEL", |_, world| {
             each(world, |pod| !pod.stop_was_answered || pod.host.is_empty())
         }),
-        Property::always("no OK from Remove while the record is there", |_, world| {
-            each(world, |pod| !pod.remove_was_answered || pod.record.is_none())
+        Property::always("no OK from Remove while the record is there, unless it says that", |_, world| {
+            each(world, |pod| !pod.remove_was_answered || pod.record.is_none() || pod.is_removed)
         }),
         Property::always("no resource without a record, and no record that is not listed", |_, world| {
-            each(world, |pod| pod.host.is_empty() || pod.record.is_some())
+            each(world, |pod| pod.host.is_empty() && !pod.del_is_deferred || pod.record.is_some())
                 && each(world, |pod| pod.record.is_none() || pod.machine.phase() != Phase::Gone)
         }),
         Property::always("one live sandbox per name", |_, world: &World| {
@@ -82,11 +85,31 @@ fn of_sandboxes() -> Vec<Property<Promise>> {
             let is_fit = |pod: &Pod| pod.is_whole() && cause(pod).is_none();
             !world.ran_unfinished && each(world, |pod| pod.machine.phase() != Phase::Ready || is_fit(pod))
         }),
-        Property::always("the namespace outlasts the pending DEL", |_, world| {
+        Property::always("the namespace outlasts a DEL that is not deferred", |_, world| {
             let holds = |pod: &Pod, step| pod.machine.sandbox.as_ref().is_some_and(|one| one.held().contains(&step));
             each(world, |pod| !holds(pod, SandboxStep::Network) || holds(pod, SandboxStep::Namespaces))
         }),
         Property::sometimes("a sandbox runs", |_, world| any(world, |pod| pod.machine.phase() == Phase::Ready)),
+    ]
+}
+
+fn of_deferred_dels() -> Vec<Property<Promise>> {
+    vec![
+        Property::always("no caller waits for a deferred DEL, and nothing else is kept for it", |_, world: &World| {
+            let rest = world.at_rest_without(Some(OwnAction::FinishDeferredDel));
+            let keeps_only_record = |pod: &Pod| pod.host.is_empty() && pod.machine.phase() == Phase::Stopped;
+            rest.is_some_and(|rest| {
+                rest.calls.is_empty() && each(&rest, |pod| !pod.del_is_deferred || keeps_only_record(pod))
+            })
+        }),
+        Property::always("a sandbox that has been removed has no containers, and does not stay", |_, world: &World| {
+            let is_gone_if_removed = |pod: &Pod| !pod.is_removed || pod.record.is_none();
+            each(world, |pod| !pod.is_removed || pod.containers.iter().all(|container| container.record.is_none()))
+                && world.at_rest().is_some_and(|rest| each(&rest, is_gone_if_removed))
+        }),
+        Property::sometimes("a DEL outlives its sandbox's removal", |_, world| {
+            any(world, |pod| pod.remove_was_answered && pod.del_is_deferred)
+        }),
     ]
 }
 
@@ -164,7 +187,7 @@ fn is_settled(pod: &Pod) -> bool {
         Phase::Gone => pod.host.is_empty() && pod.record.is_none(),
         Phase::Creating | Phase::Starting | Phase::Running | Phase::Stopping | Phase::Retrying => false,
     };
-    sandbox_is_settled && pod.containers.iter().enumerate().all(container_is_settled)
+    sandbox_is_settled && !pod.del_is_deferred && pod.containers.iter().enumerate().all(container_is_settled)
 }
 
 fn check_from(start: World, budget: Budget) {
@@ -195,6 +218,21 @@ fn a_stop_meets_a_cancel_and_a_crash() {
 #[test]
 fn a_stop_meets_a_failure_and_a_crash() {
     check(Budget { runs: 1, requests: 1, failures: 1, crashes: 1, ..Budget::default() });
+}
+
+#[test]
+fn a_deferred_del_meets_two_requests_and_a_crash() {
+    check(Budget { runs: 1, requests: 2, deferrals: 1, crashes: 1, ..Budget::default() });
+}
+
+#[test]
+fn a_deferred_del_meets_a_request_and_two_failures() {
+    check(Budget { runs: 1, requests: 1, deferrals: 1, failures: 2, ..Budget::default() });
+}
+
+#[test]
+fn a_deferred_del_meets_a_running_container_and_two_requests() {
+    check_from(World::with_running(1), Budget { requests: 2, deferrals: 1, ..Budget::default() });
 }
 
 #[test]

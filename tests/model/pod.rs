@@ -11,8 +11,10 @@ use crate::container::{Container, Progress};
 /// The id under which the sandbox's teardown asks things of the containers.
 const TEARDOWN: CallerId = CallerId(u64::MAX);
 /// The steps that leave something of the sandbox's own on the host.
-const ON_HOST: [SandboxStep; 5] =
-    [SandboxStep::Cgroup, SandboxStep::Namespaces, SandboxStep::Files, SandboxStep::Init, SandboxStep::Network];
+const ON_HOST: [SandboxStep; 7] = {
+    use SandboxStep::*;
+    [Cgroup, Namespaces, Files, Init, Network, Placeholder, Sentry]
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
@@ -31,6 +33,7 @@ pub enum OwnAction {
     Finish(Target),
     EndGracePeriod(usize),
     Retry(Target),
+    FinishDeferredDel,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -49,9 +52,14 @@ pub struct Pod {
     runner: Runner<SandboxStep>,
     /// While a step waits for the containers: how many have yet to answer, and whether all so far have succeeded.
     asked: Option<(usize, bool)>,
-    /// `Network` lasts from the start of an ADD to a successful DEL.
+    /// `Network` lasts from the start of an ADD until its DEL has succeeded or is deferred.
     pub host: BTreeSet<SandboxStep>,
+    /// From the deferral until the DEL succeeds. The record says so.
+    pub del_is_deferred: bool,
+    is_retrying_del: bool,
     pub record: Option<Stage>,
+    /// Whether the record says that it stays only for the DEL.
+    pub is_removed: bool,
     pub containers: Vec<Container>,
     container_runners: Vec<Runner<ContainerStep>>,
     pub stop_was_answered: bool,
@@ -90,7 +98,10 @@ impl Pod {
             runner: Runner::IDLE,
             asked: None,
             host: BTreeSet::new(),
+            del_is_deferred: false,
+            is_retrying_del: false,
             record: None,
+            is_removed: false,
             containers: Vec::new(),
             container_runners: Vec::new(),
             stop_was_answered: false,
@@ -140,7 +151,18 @@ impl Pod {
             allow(runner.retry_is_set, OwnAction::Retry(Target::Container(number)));
         }
         allow(self.runner.retry_is_set, OwnAction::Retry(Target::Sandbox));
+        allow(self.is_retrying_del, OwnAction::FinishDeferredDel);
         actions
+    }
+
+    pub fn is_releasing_network(&self) -> bool {
+        self.runner.step() == Some((Verb::Release, SandboxStep::Network))
+    }
+
+    /// Ends the running release of the network with its DEL not made.
+    pub fn defer_del(&mut self) {
+        self.del_is_deferred |= self.host.contains(&SandboxStep::Network);
+        self.finish(Target::Sandbox, true, true);
     }
 
     /// Whose running work could fail now.
@@ -175,6 +197,10 @@ impl Pod {
                 self.containers[number].read_exit();
                 self.feed(Target::Container(number), Event::Exited);
             }
+            OwnAction::FinishDeferredDel => {
+                (self.del_is_deferred, self.is_retrying_del) = (false, false);
+                self.feed(Target::Sandbox, Event::DeferredDone);
+            }
             OwnAction::Finish(target) => self.finish(target, true, true),
             OwnAction::EndGracePeriod(number) => {
                 self.containers[number].is_in_grace_period = false;
@@ -198,8 +224,9 @@ impl Pod {
         } else if target == Target::Sandbox && self.request_of_step().is_some() {
             ok &= self.asked.take().is_none_or(|(_, all_ok)| all_ok);
         }
+        let is_deferred = ok && target == Target::Sandbox && self.is_releasing_network() && self.del_is_deferred;
         self.end_work(target, took_effect);
-        self.feed(target, Event::Done { ok });
+        self.feed(target, if is_deferred { Event::Deferred } else { Event::Done { ok } });
     }
 
     fn is_killing(&self) -> bool {
@@ -235,6 +262,9 @@ impl Pod {
         match (verb, step) {
             (Verb::Acquire, SandboxStep::Record) => self.record = Some(Stage::Creating),
             (Verb::Release, SandboxStep::Record) => self.record = None,
+            (Verb::Release, SandboxStep::Listing) if self.del_is_deferred => {
+                (self.record, self.is_removed) = (self.record.and(Some(Stage::Removing)), true);
+            }
             (Verb::Acquire, SandboxStep::Commit) => self.record = self.record.and(Some(Stage::Ready)),
             (Verb::Release, SandboxStep::Commit) => self.record = self.record.and(Some(Stage::heading_for(goal))),
             (Verb::Acquire, _) => self.host.extend(ON_HOST.contains(&step).then_some(step)),
@@ -263,6 +293,7 @@ impl Pod {
         for effect in effects {
             match effect {
                 Effect::Reply(caller, reply) => self.replies.push((caller, reply)),
+                Effect::RunDeferred => assert!(!std::mem::replace(&mut self.is_retrying_del, true), "two DELs at once"),
                 effect => self.runner.carry_out(effect),
             }
         }
@@ -297,6 +328,7 @@ impl Pod {
         targets.for_each(|target| self.end_work(target, took_effect));
         self.host.retain(|step| !reboot || *step == SandboxStep::Network);
         self.mailbox.clear();
+        self.is_retrying_del = false;
         self.runner = Runner::IDLE;
         self.container_runners.fill(Runner::IDLE);
         self.asked = None;

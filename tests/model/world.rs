@@ -23,6 +23,8 @@ pub struct Budget {
     /// Callers that go away, pods that are deleted, and inits and containers that exit.
     pub cancels: u8,
     pub failures: u8,
+    /// DELs that are not made in time. Each succeeds later.
+    pub deferrals: u8,
     pub crashes: u8,
 }
 
@@ -36,6 +38,7 @@ pub enum Action {
     Tell(usize, Target, Event),
     Exit { pod: usize, container: usize },
     Fail { pod: usize, target: Target, took_effect: bool },
+    Defer(usize),
     Crash { took_effect: bool, reboot: bool },
 }
 
@@ -91,6 +94,9 @@ impl World {
                     allow(budget.cancels, &[Action::Exit { pod: index, container: number }]);
                 }
             }
+            if pod.is_releasing_network() {
+                allow(budget.deferrals, &[Action::Defer(index)]);
+            }
             for target in pod.fallible() {
                 allow(
                     budget.failures,
@@ -138,6 +144,10 @@ impl World {
             Action::Fail { pod, target, took_effect } => {
                 self.budget.failures -= 1;
                 self.pods[pod].finish(target, false, took_effect);
+            }
+            Action::Defer(pod) => {
+                self.budget.deferrals -= 1;
+                self.pods[pod].defer_del();
             }
             Action::Crash { took_effect, reboot } => {
                 self.budget.crashes -= 1;
@@ -235,11 +245,17 @@ impl World {
 
     /// Where the daemon comes to rest if nothing more happens to it; `None` if it never does.
     pub fn at_rest(&self) -> Option<Self> {
+        self.at_rest_without(None)
+    }
+
+    /// The same, if `withheld` never happens.
+    pub fn at_rest_without(&self, withheld: Option<OwnAction>) -> Option<Self> {
+        let may_happen = |action: &Action| !matches!(action, Action::Own(_, own) if Some(*own) == withheld);
         // Far more than a create and a teardown of every possible sandbox and container.
         const LONGEST: usize = 500;
         let mut world = self.clone();
         for _ in 0..LONGEST {
-            let Some(action) = world.own_actions().next() else { return Some(world) };
+            let Some(action) = world.own_actions().find(may_happen) else { return Some(world) };
             world.apply(action);
         }
         None

@@ -12,7 +12,7 @@ use crate::{holds_lease, json_of, plain_network, says, stop_with_failing_del, ty
 fn a_pod_whose_plugin_was_uninstalled_is_freed_and_its_address_comes_back() {
     on_node(async |node| {
         node.cni.install(&plain_network())?;
-        let mut belay = node.belay().await?;
+        let mut belay = node.launcher().del_hold("1h").start().await?;
         let id = belay.run(&pod("web")).await?;
         says("belay abandon web --yes", 1, &["is ready", "nothing to give up"]).await?;
         fs::remove_file(node.cni.bin_dir.join("bridge"))?;
@@ -109,7 +109,7 @@ fn a_del_that_succeeds_at_its_last_try_gives_up_nothing() {
 #[test]
 fn repeated_after_the_replacement_is_up_it_does_nothing_and_advises_nothing() {
     on_node(async |node| {
-        let belay = node.belay().await?;
+        let belay = node.launcher().del_hold("1h").start().await?;
         let (old, _del) = stop_with_failing_del(node, &belay, "db-0").await?;
         says("belay abandon db-0 --yes", 0, &["given up"]).await?;
         let replacement = belay.run(&pod("db-0").with(|pod| pod.meta().uid = "second".into())).await?;
@@ -127,7 +127,7 @@ fn repeated_after_the_replacement_is_up_it_does_nothing_and_advises_nothing() {
 fn it_takes_several_pods_or_all_whose_del_fails_and_never_a_healthy_one() {
     on_node(async |node| {
         node.cni.install(&plain_network())?;
-        let belay = node.belay().await?;
+        let belay = node.launcher().del_hold("forever").start().await?;
         says("belay abandon --all", 0, &["No sandbox has"]).await?;
         let twin = pod("a").with(|pod| pod.meta().uid = "second".into());
         let mut ids = Vec::new();

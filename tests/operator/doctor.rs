@@ -120,7 +120,7 @@ fn beside_a_daemon_the_settings_that_count_are_its_own() {
 fn a_failing_del_or_status_is_not_all_well() {
     on_node(async |node| {
         let doctor = doctor(node)?;
-        let belay = node.belay().await?;
+        let belay = node.launcher().del_hold("1h").start().await?;
         let (id, del) = stop_with_failing_del(node, &belay, "web").await?;
         fails_only(doctor, "teardowns", &["CNI DEL is owed", "shop/web", "gated-bridge", "belay explain"]).await?;
         del.open();

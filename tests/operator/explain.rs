@@ -54,7 +54,7 @@ fn a_hung_plugin_is_named_with_its_pid_and_its_last_words() {
 #[test]
 fn a_pending_del_shows_its_cause_and_next_retry_and_comes_before_the_creates_that_it_blocks() {
     on_node(async |node| {
-        let belay = node.belay().await?;
+        let belay = node.launcher().del_hold("forever").start().await?;
         let (id, del) = stop_with_failing_del(node, &belay, "web").await?;
         belay.run(&pod("web").attempt(1)).await.failed(&["still owes its DEL"])?;
         let words = [&*id, "owing-del", "stopped by StopPodSandbox", "the agent is away", "Next retry", "Same name"];
@@ -181,7 +181,7 @@ fn a_container_that_crashes_or_cannot_be_made_or_started_is_shown() {
 #[test]
 fn the_first_cause_outlives_restarts_and_an_older_config_is_named() {
     on_node(async |node| {
-        let mut belay = node.belay().await?;
+        let mut belay = node.launcher().del_hold("forever").start().await?;
         let (_, del) = stop_with_failing_del(node, &belay, "db").await?;
         let _add = node.cni.fail("ADD:after", "no route to the agent");
         belay.run(&pod("web")).await.failed(&["no route to the agent"])?;

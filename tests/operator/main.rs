@@ -3,6 +3,7 @@
 mod abandon;
 mod audit;
 mod commands;
+mod deferred;
 mod doctor;
 mod explain;
 mod logs;

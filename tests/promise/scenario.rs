@@ -21,6 +21,8 @@ pub enum Scenario {
     Retire,
     /// RemovePodSandbox, with a container running.
     Teardown,
+    /// RemovePodSandbox whose first CNI DEL fails and is deferred, until the second has succeeded.
+    Defer,
     /// A start after SIGKILL, with a container running and another pod's create cut short.
     Recovery,
     /// A start after a reboot, which ended a running container.
@@ -53,8 +55,10 @@ pub struct Start {
 impl Stage {
     /// Every pod names `handler`.
     pub async fn set(node: &Node, scenario: Scenario, handler: &str) -> Result<(Self, Daemon)> {
-        node.cni.install(&Network::bridge("lab", "10.88.0.0/29").gated())?;
-        let mut belay = node.launcher().gvisor().failpoints().start().await?;
+        let defers = scenario == Scenario::Defer;
+        node.cni.install(&Network::bridge("lab", "10.88.0.0/29").gated().set("ipMasq", defers))?;
+        let launcher = node.launcher().gvisor().failpoints();
+        let mut belay = if defers { launcher.del_hold("0") } else { launcher }.start().await?;
         belay.cri = belay.with_handler(handler);
         let device = json!({"name": "0", "containerEdits": {"env": ["DEVICE=0"]}});
         std::fs::create_dir_all("/etc/cdi")?;
@@ -84,7 +88,7 @@ impl Stage {
         if self.scenario != Scenario::Create {
             start.sandbox = belay.run(&self.pod).await?;
         }
-        if !matches!(self.scenario, Scenario::Create | Scenario::Launch) && !self.scenario.pulls() {
+        if !matches!(self.scenario, Scenario::Create | Scenario::Launch | Scenario::Defer) && !self.scenario.pulls() {
             start.container = belay.launch(&start.sandbox, &self.pod, &container("app", &self.busybox)).await?;
         }
         match self.scenario {
@@ -130,6 +134,13 @@ impl Stage {
                 cri.remove_container(&start.container).await?;
             }
             Scenario::Teardown => cri.remove(&start.sandbox).await?,
+            Scenario::Defer => {
+                let del = node.cni.hold_first(1, "DEL:before");
+                del.answer("fail");
+                cri.remove(&start.sandbox).await?;
+                let record = node.launcher().root.join(format!("pods/{}.jsonl", start.sandbox));
+                eventually(async || (!record.exists()).then_some(()).context("the DEL is still deferred")).await?;
+            }
             Scenario::Recovery | Scenario::Reboot => self.recovered(node, cri, start).await?,
         }
         Ok(())

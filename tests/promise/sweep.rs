@@ -51,6 +51,7 @@ sweeps! {
     resize: Resize, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     retire: Retire, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
     teardown: Teardown, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    defer: Defer, stop = Stop, error = Error, sigkill = Sigkill;
     recovery: Recovery, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
     reboot: Reboot, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
     gvisor_create: Create in "gvisor", stop = Stop, error = Error, sigkill = Sigkill;
@@ -129,7 +130,7 @@ async fn trial(node: &Node, stage: &Stage, belay: &mut Daemon, point: &Point, en
                 let error = outcome.as_ref().err().and_then(|error| error.downcast_ref::<tonic::Status>());
                 ensure!(error.is_some_and(|error| error.code() == Code::Aborted), "the create answered {outcome:?}");
             }
-            is_ended(node, belay, &start.sandbox, ending).await.context("once the work had answered")?;
+            is_ended(node, stage, belay, &start.sandbox, ending).await.context("once the work had answered")?;
         }
         Ending::Error if is_starting_up => {
             gate.fail();
@@ -149,7 +150,8 @@ async fn trial(node: &Node, stage: &Stage, belay: &mut Daemon, point: &Point, en
             (&mut act).await;
             let is_told =
                 matches!(&*act, MaybeDone::Done(Err(error)) if format!("{error:#}").contains("fault injected"));
-            ensure!(is_told || stage.restarts(), "the caller was not told the cause");
+            let has_no_caller = stage.restarts() || stage.scenario == Scenario::Defer;
+            ensure!(is_told || has_no_caller, "the caller was not told the cause");
         }
         Ending::Sigkill => {
             belay.kill().await?;
@@ -167,7 +169,7 @@ async fn end(node: &Node, stage: &Stage, belay: &Daemon, sandbox: &str, ending: 
         Ending::Stop => (belay.stop(sandbox), "by StopPodSandbox"),
         _ => (belay.remove(sandbox), "by RemovePodSandbox"),
     };
-    if matches!(stage.scenario, Scenario::Teardown | Scenario::Reboot) {
+    if matches!(stage.scenario, Scenario::Teardown | Scenario::Defer | Scenario::Reboot) {
         // Only the first reason to end is logged, so all that can be done is to queue behind the call.
         belay.version().await?;
     } else {
@@ -175,7 +177,7 @@ async fn end(node: &Node, stage: &Stage, belay: &Daemon, sandbox: &str, ending: 
     }
     gate.open();
     call.await?;
-    is_ended(node, belay, sandbox, ending).await.context("as OK was answered")
+    is_ended(node, stage, belay, sandbox, ending).await.context("as OK was answered")
 }
 
 async fn hears(belay: &Daemon, sandbox: &str, reason: &str) -> Result<()> {
@@ -184,14 +186,17 @@ async fn hears(belay: &Daemon, sandbox: &str, reason: &str) -> Result<()> {
 }
 
 /// What an OK from Stop or Remove claims.
-async fn is_ended(node: &Node, belay: &Daemon, sandbox: &str, ending: Ending) -> Result<()> {
+async fn is_ended(node: &Node, stage: &Stage, belay: &Daemon, sandbox: &str, ending: Ending) -> Result<()> {
     match belay.status(sandbox).await {
         Ok(status) => {
             ensure!(ending == Ending::Stop && status.state() == api::PodSandboxState::SandboxNotready, "{status:?}")
         }
         gone => drop(gone.refused(Code::NotFound, &[])?),
     }
-    ensure!(node.cni.leases().iter().all(|(_, owner)| owner != sandbox), "its address is still leased");
+    let is_leased = || node.cni.leases().iter().any(|(_, owner)| owner == sandbox);
+    let may_defer = stage.scenario == Scenario::Defer;
+    let is_deferred = may_defer && belay.deferred_dels().await?.iter().any(|id| id == sandbox);
+    ensure!(is_deferred || !is_leased(), "its address is still leased");
     ensure!(running_containers(belay, sandbox).await?.is_empty(), "a container is running");
     let left = belay.census().await?.beyond(&belay.baseline);
     ensure!(!left.names(Kind::Process).any(|name| name.ends_with(" sleep")), "a container's process lives:\n{left}");
@@ -208,7 +213,7 @@ async fn settles(node: &Node, stage: &Stage, belay: &Daemon, start: &Start, endi
     }
     match stage.scenario {
         // Gone, or else whole: SIGKILL came after the create was committed, or before the removal was.
-        Scenario::Create | Scenario::Teardown => {
+        Scenario::Create | Scenario::Teardown | Scenario::Defer => {
             eventually(async || match belay.status(&start.sandbox).await {
                 Ok(status) if ending == Ending::Sigkill && status.state() == api::PodSandboxState::SandboxReady => {
                     is_whole(node, belay, start).await

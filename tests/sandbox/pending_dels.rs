@@ -1,4 +1,4 @@
-//! Once a CNI ADD has started, its DEL is pending until it succeeds.
+//! Once a CNI ADD has started, its DEL is pending until it succeeds. Here it holds its pod all that time.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -7,10 +7,14 @@ use belay_lab::prelude::*;
 
 use crate::{gone, holds_lease, listed, network_is};
 
+async fn holding(node: &Node) -> Result<Daemon> {
+    node.launcher().del_hold("forever").start().await
+}
+
 #[test]
 fn when_add_and_del_both_fail_the_sandbox_stays_listed_until_the_plugin_heals() {
     on_node(async |node| {
-        let mut belay = node.belay().await?;
+        let mut belay = holding(node).await?;
         let mut add = node.cni.fail("ADD:after", "no route to the agent");
         let del = node.cni.fail("DEL:before", "the agent is away");
         belay.run(&pod("web")).await.failed(&["shop/web", "no route to the agent"])?;
@@ -29,7 +33,7 @@ fn when_add_and_del_both_fail_the_sandbox_stays_listed_until_the_plugin_heals() 
 fn a_later_plugin_that_fails_both_verbs_does_not_drain_the_pool() {
     on_node(async |node| {
         node.cni.install(&Network::bridge("lab", "10.88.0.0/29").then(json!({"type": "gated-tuning"})))?;
-        let belay = node.belay().await?;
+        let belay = holding(node).await?;
         let faults = ["ADD:before", "DEL:before"].map(|point| node.cni.fail(point, "the agent is away"));
         for attempt in 0..20 {
             belay.run(&pod("web").attempt(attempt)).await.failed(&["the agent is away"])?;
@@ -45,7 +49,7 @@ fn a_later_plugin_that_fails_both_verbs_does_not_drain_the_pool() {
 fn a_plugin_that_vanishes_mid_create_costs_no_address() {
     on_node(async |node| {
         node.cni.install(&Network::default())?;
-        let belay = node.belay().await?;
+        let belay = holding(node).await?;
         let portmap = node.cni.bin_dir.join("portmap");
         let real = fs::read_link(&portmap)?;
         let uninstall = node.cni.script("ADD:after", &format!("rm {}", portmap.display()));
@@ -62,7 +66,7 @@ fn a_plugin_that_vanishes_mid_create_costs_no_address() {
 #[test]
 fn stop_never_answers_ok_while_del_fails_whatever_the_error_says() {
     on_node(async |node| {
-        let mut belay = node.belay().await?;
+        let mut belay = holding(node).await?;
         let id = belay.run(&pod("web")).await?;
         let del = node.cni.fail("DEL:before", "pod not found: no such file or directory");
         for _ in 0..3 {
@@ -81,7 +85,7 @@ fn stop_never_answers_ok_while_del_fails_whatever_the_error_says() {
 fn a_hung_del_is_killed_reported_and_tried_again() {
     on_node(async |node| {
         let timeout = belay_lab::wait::stretch(Duration::from_secs(3)).as_secs().max(3).to_string();
-        let belay = node.launcher().flag("--cni-del-timeout", timeout).start().await?;
+        let belay = node.launcher().del_hold("forever").flag("--cni-del-timeout", timeout).start().await?;
         let id = belay.run(&pod("web")).await?;
         let mut del = node.cni.hold("DEL:before");
         belay.stop(&id).await.failed(&["shop/web", "DEL", "gated-bridge"])?;
@@ -96,7 +100,7 @@ fn a_hung_del_is_killed_reported_and_tried_again() {
 #[test]
 fn del_uses_the_config_of_its_add_after_that_is_deleted_or_replaced() {
     on_node(async |node| {
-        let mut belay = node.belay().await?;
+        let mut belay = holding(node).await?;
         let (first, second) = (belay.run(&pod("first").port(8080, 80)).await?, belay.run(&pod("second")).await?);
         fs::remove_file(node.cni.conf_file())?;
         network_is(&belay, false, &[]).await?;
@@ -121,7 +125,7 @@ fn the_namespace_lives_until_del_succeeds_so_no_address_is_on_two_interfaces() {
     on_node(async |node| {
         let one_address = json!([[{"subnet": "10.88.0.0/24", "rangeStart": "10.88.0.9", "rangeEnd": "10.88.0.9"}]]);
         node.cni.install(&Network::default().ranges(one_address))?;
-        let belay = node.belay().await?;
+        let belay = holding(node).await?;
         let old = belay.run(&pod("old")).await?;
         let is_old = {
             let old = old.clone();
@@ -147,7 +151,7 @@ fn the_namespace_lives_until_del_succeeds_so_no_address_is_on_two_interfaces() {
 fn every_plugin_gets_its_del_in_reverse_order_even_if_one_fails() {
     on_node(async |node| {
         node.cni.install(&Network::default().gated())?;
-        let belay = node.belay().await?;
+        let belay = holding(node).await?;
         let id = belay.run(&pod("web").port(8080, 80)).await?;
         let fault = node.cni.script("DEL:before", "[[ $0 != *portmap ]] || fail 'the table is locked'");
         belay.stop(&id).await.failed(&["gated-portmap", "the table is locked"])?;
@@ -164,7 +168,7 @@ fn every_plugin_gets_its_del_in_reverse_order_even_if_one_fails() {
 fn a_retried_del_skips_the_plugins_that_have_succeeded_also_after_a_restart() {
     on_node(async |node| {
         node.cni.install(&Network::default().gated())?;
-        let mut belay = node.belay().await?;
+        let mut belay = holding(node).await?;
         let id = belay.run(&pod("web").port(8080, 80)).await?;
         let fault = node.cni.script("DEL:before", "[[ $0 != *portmap ]] || fail 'the table is locked'");
         belay.stop(&id).await.failed(&["gated-portmap", "the table is locked"])?;
@@ -186,7 +190,7 @@ const MISTYPED_SUBNET: &str = "10.88.0.0/61";
 #[test]
 fn a_pod_starts_at_its_next_create_once_a_mistyped_config_is_put_right() {
     on_node(async |node| {
-        let belay = node.belay().await?;
+        let belay = holding(node).await?;
         // Release 1.1 of the plugin fails one more ADD if the ADD that made its bridge has failed.
         belay.remove(&belay.run(&pod("first")).await?).await?;
         let right = node.cni.render(&Network::default().set("snat", true).gated());
@@ -215,7 +219,7 @@ fn a_pod_starts_at_its_next_create_once_a_mistyped_config_is_put_right() {
 fn a_corrected_config_ends_a_failing_del_unasked_also_after_a_restart_and_behind_another_network() {
     on_node(async |node| {
         node.cni.install(&Network::bridge("lab", MISTYPED_SUBNET).gated())?;
-        let mut belay = node.belay().await?;
+        let mut belay = holding(node).await?;
         belay.run(&pod("web")).await.failed(&[MISTYPED_SUBNET, "undoing it failed too"])?;
         let id = listed(&belay).await?.remove(0);
         node.cni.install(&Network::bridge("lab", "10.88.0.0/62").gated())?;
@@ -238,7 +242,7 @@ fn neither_another_network_nor_another_plugin_is_sent_the_del() {
     on_node(async |node| {
         let saved = Network::bridge("lab", "10.88.0.0/16").gated();
         node.cni.install(&saved)?;
-        let belay = node.belay().await?;
+        let belay = holding(node).await?;
         let id = belay.run(&pod("web")).await?;
         let fault = node.cni.script("DEL:before", "[[ $config != *10.88.0.0* ]] || fail 'the agent is away'");
         for (current, cause) in [
@@ -263,7 +267,7 @@ fn del_follows_plugins_that_have_dropped_its_version_or_moved_to_another_folder(
         let mut old = Network::default();
         old.0["cniVersion"] = "0.4.0".into();
         node.cni.install(&old)?;
-        let mut belay = node.belay().await?;
+        let mut belay = holding(node).await?;
         let upgraded = belay.run(&pod("upgraded").port(8080, 80)).await?;
         let _refusal = node.cni.script("DEL:before", r#"[[ $config != *'"0.4.0"'* ]] || fail 'incompatible version'"#);
         belay.stop(&upgraded).await.failed(&["incompatible version"])?;

@@ -107,7 +107,7 @@ fn an_acknowledged_pod_lives_through_the_daemons_absence() {
 
 on_each_layout!(after_a_reboot_del_is_retried_until_the_agent_is_up);
 async fn after_a_reboot_del_is_retried_until_the_agent_is_up(node: &Node) -> Result<()> {
-    let mut belay = node.belay().await?;
+    let mut belay = node.launcher().del_hold("forever").start().await?;
     for pod in [pod("plain"), pod("shared").shared_pid(), pod("published").port(8080, 80)] {
         belay.run(&pod).await?;
     }

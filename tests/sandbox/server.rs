@@ -132,7 +132,7 @@ fn the_config_file_sets_what_flags_do_and_a_flag_wins() {
 #[test]
 fn every_log_line_about_a_pod_carries_its_namespace_name_and_id() {
     on_node(async |node| {
-        let mut belay = node.launcher().flag("--log-format", "json").start().await?;
+        let mut belay = node.launcher().del_hold("forever").flag("--log-format", "json").start().await?;
         let before = belay.log().len();
         let hung = hang(node, &belay, &pod("web-7")).await?;
         let del = node.cni.fail("DEL:before", "the agent is away");

@@ -125,10 +125,23 @@ impl Cni {
 
     /// Holds each ADD for pods of this name, once the plugin has done its work.
     pub fn hold_add_of(&self, pod_name: &str) -> Gate {
-        let wanted = pod_name.to_owned();
-        self.hold_if(&format!("the ADD of {pod_name}"), move |event| {
-            event.point == "ADD:after" && event.is_for(&wanted)
-        })
+        self.hold_for(pod_name, "ADD:after")
+    }
+
+    /// Holds each arrival at `point` for pods of this name.
+    pub fn hold_for(&self, pod_name: &str, point: &str) -> Gate {
+        let (wanted, point) = (pod_name.to_owned(), point.to_owned());
+        self.hold_if(&format!("{point} of {pod_name}"), move |event| event.point == point && event.is_for(&wanted))
+    }
+
+    /// Installs a gated plugin of this name that does nothing, and chains it to the network.
+    pub fn add_plugin(&self, network: Network, name: &str) -> Result<Network> {
+        symlink("gated-portmap", self.bin_dir.join(name))?;
+        Ok(network.then(json!({"type": name})))
+    }
+
+    pub fn remove_plugin(&self, name: &str) -> Result<()> {
+        Ok(fs::remove_file(self.bin_dir.join(name))?)
     }
 
     /// The ids of the sandboxes of this name for which a gated plugin has begun an ADD.
@@ -184,8 +197,12 @@ impl Event {
         &self.details[3]
     }
 
-    fn is_for(&self, pod_name: &str) -> bool {
-        self.cni_args().split(';').any(|arg| arg.strip_prefix("K8S_POD_NAME=") == Some(pod_name))
+    pub fn pod_name(&self) -> &str {
+        self.cni_args().split(';').find_map(|arg| arg.strip_prefix("K8S_POD_NAME=")).unwrap_or_default()
+    }
+
+    pub fn is_for(&self, pod_name: &str) -> bool {
+        self.pod_name() == pod_name
     }
 
     pub fn succeeded(&self) -> bool {

@@ -121,6 +121,10 @@ impl<'a> Launcher<'a> {
         self.flag("--oci-runtime", runtime)
     }
 
+    pub fn del_hold(self, hold: &str) -> Self {
+        self.flag("--cni-del-hold", hold)
+    }
+
     /// Adds the handler `gvisor`.
     pub fn gvisor(self) -> Self {
         self.arg(format!("--runtime-handler=gvisor={RUNSC}"))
@@ -297,6 +301,23 @@ impl Daemon {
     /// What `belay pulls` lists.
     pub async fn pulls(&self) -> Result<Vec<Value>> {
         Ok(serde_json::from_value(self.tool("pulls -o json").await?.parse::<Value>()?["pulls"].take())?)
+    }
+
+    /// The ids of the sandboxes whose CNI DEL is deferred, as `belay pods` lists them.
+    pub async fn deferred_dels(&self) -> Result<Vec<String>> {
+        let pods: Vec<Value> =
+            serde_json::from_value(self.tool("pods -o json").await?.parse::<Value>()?["pods"].take())?;
+        let deferred = pods.iter().filter(|pod| pod["phase"] == "del-deferred");
+        Ok(deferred.filter_map(|pod| pod["id"].as_str().map(Into::into)).collect())
+    }
+
+    pub async fn no_deferred_del_is_left(&self) -> Result<()> {
+        eventually(async || {
+            let left = self.deferred_dels().await?;
+            ensure!(left.is_empty(), "{} DELs are deferred, among them that of {}", left.len(), left[0]);
+            Ok(())
+        })
+        .await
     }
 
     /// What a stopped pull keeps is listed, and so no leak. Whatever remains after this is one.

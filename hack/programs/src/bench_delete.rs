@@ -1,12 +1,14 @@
-//! hack/bench-delete: how long a pod that is stuck while it starts outlasts its deletion.
+//! hack/bench-delete: how long a pod outlasts its deletion if it is stuck while it starts, or its CNI DEL is.
 
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
+use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use belay_lab::cluster::{Cluster, Manifest, Site, SmallDisk, StaticPod, StuckPod, Wait};
+use belay_lab::cluster::{Cluster, DelFault, Manifest, PodWithDelFault, Site, SmallDisk, StaticPod, StuckPod, Wait};
 use belay_lab::cni::Network;
 use belay_lab::daemon::Daemon;
 use belay_lab::image::Image;
@@ -17,6 +19,8 @@ use belay_lab::registry::Registry;
 const SPREAD: Duration = Duration::from_secs(2);
 /// A try starts this long after the last, so that a runtime's minutes of waiting are paid once.
 const TURN: Duration = Duration::from_secs(3);
+/// How long a runtime has to free the addresses once the plugin works again. It allows for two of kubelet's collections.
+const HEALING: Duration = Duration::from_secs(130);
 const POLL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
@@ -28,9 +32,17 @@ pub struct Options {
     /// Seconds after which a pod counts as still there
     #[arg(long, default_value_t = 300)]
     cap: u64,
-    /// In place of the other rows, one eviction, which takes every pod of the node
     #[arg(long)]
-    eviction: bool,
+    rows: Rows,
+}
+
+/// Each needs a node of its own.
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Rows {
+    Starts,
+    Dels,
+    /// One, since it takes every pod of the node
+    Eviction,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -42,6 +54,7 @@ enum Runtime {
 #[derive(Clone, Copy)]
 enum Row {
     Deleted(Wait),
+    Del(DelFault),
     StaticRemoved,
     StaticPutBack,
     Evicted,
@@ -56,6 +69,10 @@ impl Row {
             Self::Deleted(Wait::OciCreate) => "Deleted while the OCI runtime's `create` hangs",
             Self::Deleted(Wait::OciStart) => "Deleted while the OCI runtime's `start` hangs",
             Self::Deleted(Wait::PostStart) => "Deleted during its `postStart` command",
+            Self::Del(DelFault::Uninstalled) => "Deleted after a chained plugin was uninstalled",
+            Self::Del(DelFault::NeverAdded) => "Deleted after its ADD failed, and its DEL fails too",
+            Self::Del(DelFault::Fails) => "Deleted while its DEL keeps failing",
+            Self::Del(DelFault::Hangs) => "Deleted while its DEL hangs",
             Self::StaticRemoved => "Static, and removed during a hung CNI ADD",
             Self::StaticPutBack => "Static, and put back during a crawling pull",
             Self::Evicted => "Evicted for disk pressure during a crawling pull",
@@ -70,6 +87,14 @@ struct Bench<'a> {
     disk: SmallDisk,
     busybox: String,
     cap: Duration,
+    /// Held while a pod of the rows of DELs starts, since one of those changes the CNI config.
+    starting: Mutex<()>,
+    /// The pods of those rows, whose faults last until the end.
+    faulty: RefCell<Vec<PodWithDelFault>>,
+}
+
+fn network() -> Network {
+    Network::bridge("lab", "10.88.0.0/16").gated()
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -78,7 +103,7 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 async fn measure(node: &Node, options: &Options) -> Result<()> {
-    node.cni.install(&Network::bridge("lab", "10.88.0.0/16").gated())?;
+    node.cni.install(&network())?;
     let cluster = &Cluster::start(node).await?;
     cluster.install_kubeconfig()?;
     let launcher = match options.runtime {
@@ -101,10 +126,13 @@ async fn measure(node: &Node, options: &Options) -> Result<()> {
         disk,
         busybox,
         cap: Duration::from_secs(options.cap),
+        starting: Mutex::default(),
+        faulty: RefCell::default(),
     };
-    let (rows, tries) = match options.eviction {
-        true => (vec![Row::Evicted], 1),
-        false => {
+    let (rows, tries) = match options.rows {
+        Rows::Eviction => (vec![Row::Evicted], 1),
+        Rows::Dels => (DelFault::ALL.map(Row::Del).into(), options.tries),
+        Rows::Starts => {
             ([&Wait::ALL.map(Row::Deleted)[..], &[Row::StaticRemoved, Row::StaticPutBack]].concat(), options.tries)
         }
     };
@@ -112,16 +140,25 @@ async fn measure(node: &Node, options: &Options) -> Result<()> {
         try_join_all((0..tries).map(move |index| async move {
             let number = position * tries + index;
             sleep(TURN * number).await;
-            bench.try_once(*row, &format!("try-{number}"), SPREAD * index / tries).await.context(row.title())
+            bench.try_once(*row, &name_of(number), SPREAD * index / tries).await.context(row.title())
         }))
     });
     let all_times = try_join_all(series).await?;
+    let healed = bench.faulty.take().into_iter().map(|faulty| faulty.pod.name.clone()).collect::<Vec<_>>();
+    let has_leaked = |name: &&String| node.cni.has_lease_for(name);
+    bench.time_until(HEALING, async || !healed.iter().any(|name| has_leaked(&name))).await;
     let version = runtime.version().await?;
-    for (row, times) in rows.iter().zip(all_times) {
+    for ((row, times), position) in rows.iter().zip(all_times).zip(0..) {
+        let names = Vec::from_iter((0..tries).map(|index| name_of(position * tries + index)));
+        let leaks = if let Row::Del(_) = row { names.iter().filter(has_leaked).count().to_string() } else { "".into() };
         let name = format!("{} {}", version.runtime_name, version.runtime_version);
-        println!("| {name} | {} | {} |", row.title(), summarize(times, options.cap));
+        println!("| {name} | {} | {} | {leaks} |", row.title(), summarize(times, options.cap));
     }
     Ok(())
+}
+
+fn name_of(number: u32) -> String {
+    format!("try-{number}")
 }
 
 impl Bench<'_> {
@@ -138,29 +175,42 @@ impl Bench<'_> {
                 let outcome = stuck.delete().await;
                 if outcome.is_err() && pod.is_terminating() { Ok(None) } else { outcome.map(Some) }
             }
+            Row::Del(fault) => {
+                let starting = self.starting.lock().await;
+                let faulty = fault.set_up(&self.site.node.cni, &network(), self.cluster, &manifest).await?;
+                drop(starting);
+                let mut pod = faulty.pod.clone();
+                self.faulty.borrow_mut().push(faulty);
+                sleep(delay).await;
+                pod.time_limit = self.cap;
+                let asked = Instant::now();
+                pod.delete().await?;
+                Ok(pod.gone().await.ok().map(|gone| gone - asked))
+            }
             Row::StaticRemoved => {
                 let (mut hold, manifest) = self.site.hold(Wait::Add, &static_pod.name, manifest)?;
                 static_pod.write(&manifest)?;
                 hold.reached().await?;
                 sleep(delay).await;
                 static_pod.remove()?;
-                Ok(self.time_until(async || !self.site.node.cni.has_lease_for(&static_pod.name)).await)
+                Ok(self.time_until(self.cap, async || !self.site.node.cni.has_lease_for(&static_pod.name)).await)
             }
             Row::StaticPutBack => {
                 let is_running = async || static_pod.running(self.runtime).await.is_ok();
                 static_pod.write(&manifest)?;
-                ensure!(self.time_until(&is_running).await.is_some(), "the good pod never ran");
+                ensure!(self.time_until(self.cap, &is_running).await.is_some(), "the good pod never ran");
                 let (mut hold, edited) = self.site.hold(Wait::Pull, &static_pod.name, manifest.clone())?;
                 static_pod.write(&edited)?;
                 hold.reached().await?;
                 sleep(delay).await;
                 static_pod.write(&manifest)?;
-                Ok(self.time_until(is_running).await)
+                Ok(self.time_until(self.cap, is_running).await)
             }
             Row::Evicted => {
                 let mut stuck = StuckPod::at(Wait::Pull, self.site, self.cluster, manifest).await?;
                 self.disk.fill().await?;
-                let took = self.time_until(async || stuck.pod.latest()["status"]["reason"] == "Evicted").await;
+                let took =
+                    self.time_until(self.cap, async || stuck.pod.latest()["status"]["reason"] == "Evicted").await;
                 if took.is_some() {
                     stuck.hold.download_ended().await?;
                 }
@@ -169,10 +219,10 @@ impl Bench<'_> {
         }
     }
 
-    async fn time_until(&self, is_so: impl AsyncFn() -> bool) -> Option<Duration> {
+    async fn time_until(&self, cap: Duration, is_so: impl AsyncFn() -> bool) -> Option<Duration> {
         let began = Instant::now();
         while !is_so().await {
-            if began.elapsed() > self.cap {
+            if began.elapsed() > cap {
                 return None;
             }
             sleep(POLL.max(began.elapsed() / 100)).await;

@@ -43,9 +43,10 @@ pub async fn inspect(flags: &Flags) -> Result<Inspection> {
     {
         config.oci_runtime = Some(findings.oci_runtime.clone().into());
     }
+    let without_plugin = findings.as_ref().map_or(&[][..], |findings| &findings.pods_without_plugin);
     Ok(Inspection {
         settings: settings(&socket, &flags.not_in_force(&toml)?),
-        teardowns: Some(teardowns(&ask_for_list(&socket).await?.pods)),
+        teardowns: Some(teardowns(&ask_for_list(&socket).await?.pods, without_plugin)),
         monitor: findings.as_ref().map(|findings| findings.monitor.clone().into()),
         plugin_error: findings.and_then(|findings| findings.plugin_error),
         config,
@@ -77,29 +78,39 @@ fn settings(socket: &Path, not_in_force: &[String]) -> Finding {
     )
 }
 
-fn teardowns(pods: &[Pod]) -> Finding {
-    let in_phase = |phases: &[&str]| Vec::from_iter(pods.iter().filter(|pod| phases.contains(&&*pod.phase)));
-    let under_way = in_phase(&["aborting", "stopping"]);
-    let slow = Vec::from_iter(under_way.iter().copied().filter(|pod| pod.step_seconds > Some(SLOW_STEP_SECONDS)));
-    let failing = [("a CNI DEL is owed, and fails,", "owing-del"), ("the teardown fails", "retrying")];
-    let failing = failing.iter().filter_map(|(what, phase)| Some(format!("{what} for {}", list(&in_phase(&[phase]))?)));
-    let failing: Vec<_> = failing.collect();
-    if !failing.is_empty() {
-        let fix = "mend the cause that `belay explain POD` gives; if a plugin is gone for good, see `belay abandon`";
-        failed(failing.join("; "), fix)
-    } else if let Some(slow) = list(&slow) {
-        warning(format!("the teardown is slow for {slow}"), "see what it waits on with `belay explain POD`")
+/// `without_plugin` are the running pods whose DEL would find a plugin missing.
+fn teardowns(pods: &[Pod], without_plugin: &[String]) -> Finding {
+    let name = |pod: &Pod| {
+        let step = pod.step.as_deref().unwrap_or_default();
+        let addresses = pod.addresses.iter().map(|address| format!(", keeps {address}")).collect::<String>();
+        format!("{} ({step}, {}{addresses})", full_name(pod), duration(pod.step_seconds.unwrap_or_default()))
+    };
+    let in_phase = |phase: &str| Vec::from_iter(pods.iter().filter(|pod| pod.phase == phase).map(name));
+    let under_way = Vec::from_iter(pods.iter().filter(|pod| matches!(&*pod.phase, "aborting" | "stopping")));
+    let slow = under_way.iter().filter(|pod| pod.step_seconds > Some(SLOW_STEP_SECONDS)).map(|pod| name(pod));
+    let failures = [
+        list("a CNI DEL is owed, and fails, for", in_phase("owing-del")),
+        list("the teardown fails for", in_phase("retrying")),
+    ];
+    let warnings = [
+        list("the CNI DEL is deferred for", in_phase("del-deferred")),
+        list("a CNI plugin is gone, so that the DEL will be deferred, for the running", without_plugin.to_vec()),
+        list("the teardown is slow for", slow.collect()),
+    ];
+    let detail = Vec::from_iter(failures.iter().chain(&warnings).flatten().cloned()).join("; ");
+    let fix = "mend the cause that `belay explain POD` gives; if a plugin is gone for good, see `belay abandon`";
+    if failures.iter().any(Option::is_some) {
+        failed(detail, fix)
+    } else if !detail.is_empty() {
+        warning(detail, fix)
     } else {
         ok(format!("none fails; {} under way", under_way.len()))
     }
 }
 
-fn list(pods: &[&Pod]) -> Option<String> {
-    let name = |pod: &&Pod| {
-        let step = pod.step.as_deref().unwrap_or_default();
-        format!("{} ({step}, {})", full_name(pod), duration(pod.step_seconds.unwrap_or_default()))
-    };
-    let mut names: Vec<_> = pods.iter().take(PODS_NAMED).map(name).collect();
-    names.extend((pods.len() > PODS_NAMED).then(|| format!("and {} more", pods.len() - PODS_NAMED)));
-    (!names.is_empty()).then(|| names.join(", "))
+fn list(what: &str, mut pods: Vec<String>) -> Option<String> {
+    let more = pods.len().saturating_sub(PODS_NAMED);
+    pods.truncate(PODS_NAMED);
+    pods.extend((more > 0).then(|| format!("and {more} more")));
+    (!pods.is_empty()).then(|| format!("{what} {}", pods.join(", ")))
 }

@@ -77,10 +77,11 @@ impl Audit<'_> {
         Ok(report)
     }
 
-    /// A stopped sandbox has released everything, or given it up. A record that could not be read may hold anything.
+    /// A stopped sandbox has released everything, or given it up, unless its DEL is deferred. A record that CRI does not
+    /// list may hold anything.
     fn is_held(&self, id: &Id) -> bool {
         if let Some(sandbox) = self.pods.sandboxes(id).pop() {
-            return sandbox.phase() != Phase::Stopped;
+            return sandbox.read(|snapshot| snapshot.phase != Phase::Stopped || snapshot.has_pending_del());
         }
         let has_record = |dir: PathBuf| RecordFile::new(&dir, id).path().try_exists().unwrap_or(true);
         !self.pods.containers(id).is_empty()
@@ -114,7 +115,7 @@ impl Audit<'_> {
 
     /// Of every network in host-local's default folder, and in any that today's config or a sandbox's names.
     fn leases(&self) -> Result<Vec<(String, Resource)>> {
-        let sandboxes = self.pods.sandboxes("");
+        let sandboxes = self.pods.all_sandboxes();
         let saved = sandboxes.iter().filter_map(|sandbox| Some(&sandbox.record.attachment.as_ref()?.network));
         let current = self.node.cni.configured().ok();
         let named = saved.chain(&current).flat_map(leases::dirs).filter_map(|dir| Some(dir.parent()?.to_owned()));

@@ -8,16 +8,16 @@ use jiff::Timestamp;
 
 use super::containers;
 use crate::base::admin::{
-    Cancellation, Explanation, PluginCall, Pod, TimelineEntry, rfc3339, rfc3339_of_nanos, seconds,
+    Cancellation, DeferredDel, Explanation, PluginCall, Pod, TimelineEntry, rfc3339, rfc3339_of_nanos, seconds,
 };
 use crate::base::error::Result;
 use crate::base::lock;
+use crate::host::instant_of;
 use crate::lifecycle::{Phase, Step as _};
 use crate::network::attachment::Attachment;
-use crate::network::config::type_of;
-use crate::pod::sandbox::Snapshot;
 use crate::pod::sandbox::steps::Step;
 use crate::pod::sandbox::timeline::{Entry, FirstCause};
+use crate::pod::sandbox::{CniState, Snapshot, WRITE_OFF_AFTER};
 use crate::pod::{Pods, Sandbox};
 use crate::{bail, ensure};
 
@@ -30,21 +30,31 @@ pub enum ShownPhase {
     Stopping,
     PendingDel,
     Retrying,
+    DeferredDel,
     Stopped,
     Gone,
 }
 
 impl ShownPhase {
-    pub const LISTED: [Self; 7] =
-        [Self::Creating, Self::Ready, Self::Aborting, Self::Stopping, Self::PendingDel, Self::Retrying, Self::Stopped];
+    pub const LISTED: [Self; 8] = [
+        Self::Creating,
+        Self::Ready,
+        Self::Aborting,
+        Self::Stopping,
+        Self::PendingDel,
+        Self::Retrying,
+        Self::DeferredDel,
+        Self::Stopped,
+    ];
 
     pub fn of(snapshot: &Snapshot) -> Self {
         match snapshot.phase {
             Phase::Creating => Self::Creating,
             Phase::Ready | Phase::Starting | Phase::Running => Self::Ready,
+            Phase::Stopping | Phase::Stopped if snapshot.cni.deferred.is_some() => Self::DeferredDel,
             Phase::Stopping if snapshot.timeline.create_error.is_some() => Self::Aborting,
             Phase::Stopping => Self::Stopping,
-            Phase::Retrying if snapshot.has_pending_del() => Self::PendingDel,
+            Phase::Retrying if snapshot.has_pending_del() && snapshot.cni.deferred.is_none() => Self::PendingDel,
             Phase::Retrying => Self::Retrying,
             Phase::Stopped => Self::Stopped,
             Phase::Gone => Self::Gone,
@@ -59,6 +69,7 @@ impl ShownPhase {
             Self::Stopping => "stopping",
             Self::PendingDel => "owing-del",
             Self::Retrying => "retrying",
+            Self::DeferredDel => "del-deferred",
             Self::Stopped => "stopped",
             Self::Gone => "gone",
         }
@@ -67,17 +78,17 @@ impl ShownPhase {
 
 /// By namespace and name, and then oldest first.
 pub fn overview(pods: &Pods) -> Vec<Pod> {
-    let mut all: Vec<_> = pods.sandboxes("").iter().map(|one| summary(one, &one.read(Snapshot::clone))).collect();
+    let mut all: Vec<_> = pods.all_sandboxes().iter().map(|one| summary(one, &one.read(Snapshot::clone))).collect();
     all.sort_by(|a, b| (&a.namespace, &a.name, &a.created_at).cmp(&(&b.namespace, &b.name, &b.created_at)));
     all
 }
 
 /// Finds a sandbox, present or past, by `NAMESPACE/NAME`, by `NAME`, or failing those by the start of its id. Of several
-/// with one name, one whose teardown is stuck comes first, since it holds up the others; then the newest. The ids of
-/// those others are returned too.
+/// with one name, one whose teardown is stuck comes first, then a live one, then one whose DEL is deferred, and then
+/// the newest. The ids of the others are returned too.
 pub fn find(pods: &Pods, wanted: &str) -> Result<(Arc<Sandbox>, Vec<String>)> {
     ensure!(!wanted.is_empty(), Invalid, "the pod's name is empty");
-    let mut all = [pods.sandboxes(""), pods.failed_sandboxes()].concat();
+    let mut all = [pods.all_sandboxes(), pods.failed_sandboxes()].concat();
     all.sort_by_key(|sandbox| (Reverse(sandbox.record.created_at), sandbox.id.clone()));
     // One that was removed between the two reads is in both.
     all.dedup_by_key(|sandbox| sandbox.id.clone());
@@ -91,8 +102,12 @@ pub fn find(pods: &Pods, wanted: &str) -> Result<(Arc<Sandbox>, Vec<String>)> {
     meanings.sort();
     meanings.dedup();
     ensure!(meanings.len() < 2, Invalid, "{wanted:?} could be any of {}", meanings.join(", "));
-    let is_stuck = |snapshot: &Snapshot| snapshot.timeline.failing.is_some() || snapshot.has_pending_del();
-    let Some(&sandbox) = found.iter().find(|one| one.read(is_stuck)).or(found.first()) else {
+    let is_stuck = |snapshot: &Snapshot| {
+        snapshot.timeline.failing.is_some() || snapshot.has_pending_del() && snapshot.cni.deferred.is_none()
+    };
+    let is_live = |snapshot: &Snapshot| snapshot.cause.is_none();
+    let mut in_order = [is_stuck, is_live, Snapshot::has_pending_del, |_: &Snapshot| true].into_iter();
+    let Some(&sandbox) = in_order.find_map(|is_meant| found.iter().find(|one| one.read(is_meant))) else {
         bail!(NotFound, "no sandbox has the name {wanted:?}, or an id that starts so; `belay pods` lists them")
     };
     let namesakes = all.iter().filter(|other| other.id != sandbox.id && other.has_name_of(sandbox.metadata()));
@@ -104,7 +119,7 @@ pub fn explain(sandbox: &Sandbox) -> Explanation {
     let timeline = &snapshot.timeline;
     let is_resource = |step: &&Step| match step {
         // The placeholder is part of the cgroup.
-        Step::Commit | Step::Processes | Step::ContainerRecords | Step::Placeholder => false,
+        Step::Commit | Step::Listing | Step::Processes | Step::ContainerRecords | Step::Placeholder => false,
         Step::Containers => !snapshot.containers.is_empty(),
         Step::Init => sandbox.has_init(),
         Step::Sentry => sandbox.is_gvisor(),
@@ -113,6 +128,8 @@ pub fn explain(sandbox: &Sandbox) -> Explanation {
     };
     let first_cause = snapshot.cause.map(|cause| timeline.first_cause(cause));
     let plugin = lock(&sandbox.plugin).clone();
+    let pending = Some(&snapshot.cni).filter(|_| snapshot.has_pending_del());
+    let retry_at = timeline.retry_at.or(snapshot.cni.deferred.as_ref().and_then(|deferred| deferred.retry_at));
     Explanation {
         pod: Some(summary(sandbox, &snapshot)),
         timeline: timeline.entries.iter().map(timeline_entry).collect(),
@@ -123,25 +140,33 @@ pub fn explain(sandbox: &Sandbox) -> Explanation {
         }),
         cancelled_by: first_cause.map(|FirstCause { reason, message, .. }| Cancellation { reason, message }),
         holds: snapshot.held.iter().filter(is_resource).map(|step| step.name().into()).collect(),
-        owes_del: if snapshot.has_pending_del() { plugins_without_del(sandbox, &snapshot) } else { Vec::new() },
-        teardown_error: timeline.failing.as_ref().map(|failing| failing.why.clone()),
-        next_retry_seconds: timeline.retry_at.map(|due| seconds(due.saturating_duration_since(Instant::now()))),
+        owes_del: pending.map(|cni| sandbox.plugins_without_del(cni)).unwrap_or_default(),
+        teardown_error: timeline
+            .failing
+            .as_ref()
+            .map(|failing| failing.why.clone())
+            .or(snapshot.cni.del_error().map(Into::into)),
+        next_retry_seconds: retry_at.map(|due| seconds(due.saturating_duration_since(Instant::now()))),
         abandoned: timeline.abandoned.as_deref().cloned(),
         namesakes: Vec::new(),
-        older_config: older_config(sandbox).filter(|_| snapshot.started_plugins > 0),
+        older_config: older_config(sandbox).filter(|_| snapshot.cni.started_plugins > 0),
         unfinished_calls: if snapshot.phase == Phase::Ready { sandbox.calls.list() } else { Vec::new() },
         containers: containers::summaries(sandbox),
+        deferred_del: deferred_del(sandbox, &snapshot),
+        may_have_leaked: pending.map(|cni| sandbox.may_have_leaked(cni)).unwrap_or_default(),
     }
 }
 
 fn summary(sandbox: &Sandbox, snapshot: &Snapshot) -> Pod {
     let step = match (snapshot.phase, &snapshot.timeline.failing) {
         (Phase::Ready, _) => sandbox.calls.foremost().map(|(action, since)| (sandbox.describe(&action), since)),
-        (Phase::Stopped | Phase::Gone, _) => None,
+        (Phase::Stopped | Phase::Gone, _) => snapshot.cni.deferred.as_ref().map(|deferred| {
+            (format!("CNI DEL ({})", sandbox.plugins_without_del(&snapshot.cni).join(", ")), instant_of(deferred.at))
+        }),
         (Phase::Retrying, Some(failing)) => Some((failing.action.clone(), failing.since)),
         _ => snapshot.timeline.entries.last().map(|entry| (entry.action().into(), entry.began)),
     };
-    let mut problems = Vec::new();
+    let mut problems = Vec::from_iter(describe_deferred_del(sandbox, &snapshot.cni));
     // In a sandbox that is not ready, calls have failed and containers have exited because it was stopped.
     if snapshot.phase == Phase::Ready {
         problems.extend(sandbox.calls.problems());
@@ -158,7 +183,7 @@ fn summary(sandbox: &Sandbox, snapshot: &Snapshot) -> Pod {
         phase: ShownPhase::of(snapshot).name().into(),
         step_seconds: step.as_ref().map(|(_, since)| seconds(since.elapsed())),
         step: step.map(|(action, _)| action),
-        addresses: snapshot.addresses.iter().map(ToString::to_string).collect(),
+        addresses: snapshot.cni.addresses.iter().map(ToString::to_string).collect(),
         problems,
     }
 }
@@ -179,11 +204,28 @@ fn older_config(sandbox: &Sandbox) -> Option<String> {
     Some(format!("DEL uses the older config of the network {}, as saved at ADD; {difference}", saved.name))
 }
 
-fn plugins_without_del(sandbox: &Sandbox, snapshot: &Snapshot) -> Vec<String> {
-    let Some(attachment) = &sandbox.record.attachment else { return vec!["(unknown)".into()] };
-    let started = attachment.network.plugins.iter().enumerate().take(snapshot.started_plugins);
-    let pending = started.filter(|(position, _)| !snapshot.deleted_plugins.contains(position));
-    pending.map(|(_, plugin)| type_of(plugin).into()).collect()
+fn deferred_del(sandbox: &Sandbox, snapshot: &Snapshot) -> Option<DeferredDel> {
+    let write_off_at = snapshot.cni.gone_since().map(|since| since.saturating_add(WRITE_OFF_AFTER.as_nanos() as i64));
+    Some(DeferredDel {
+        since: rfc3339_of_nanos(snapshot.cni.deferred.as_ref()?.at),
+        removed: snapshot.is_removed,
+        waits_for: sandbox.connected_namesake().map(|namesake| namesake.id.to_string()),
+        write_off_at: write_off_at.map(rfc3339_of_nanos),
+    })
+}
+
+/// One sentence, if the sandbox's CNI DEL is deferred.
+pub fn describe_deferred_del(sandbox: &Sandbox, cni: &CniState) -> Option<String> {
+    cni.deferred.as_ref()?;
+    let waits =
+        sandbox.connected_namesake().map(|other| format!(" until sandbox {} of this name ends", other.id.short()));
+    let failure = cni.del_error().map(|error| format!("; it failed with: {error}"));
+    let leaks = sandbox.may_have_leaked(cni).join(", ");
+    Some(format!(
+        "its CNI DEL is deferred{}, and may keep {leaks}{}",
+        waits.unwrap_or_default(),
+        failure.unwrap_or_default()
+    ))
 }
 
 fn timeline_entry(entry: &Entry) -> TimelineEntry {

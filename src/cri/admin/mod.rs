@@ -10,12 +10,12 @@ use std::sync::Arc;
 use tonic::{Request, Streaming};
 
 pub use self::containers::container_statuses;
-pub use self::explain::{ShownPhase, explain};
+pub use self::explain::{ShownPhase, describe_deferred_del, explain};
 use super::{Reply, reply};
 use crate::base::admin::admin_server::Admin;
 use crate::base::admin::*;
 use crate::host::blocking;
-use crate::pod::Pods;
+use crate::pod::{Pods, Sandbox};
 
 pub struct Service {
     pub pods: Arc<Pods>,
@@ -35,9 +35,7 @@ impl Admin for Service {
     }
 
     async fn abandon(&self, request: Request<AbandonRequest>) -> Reply<Explanation> {
-        let (found, namesakes) = explain::find(&self.pods, &request.get_ref().pod)?;
-        // One that has been removed is still found above, but not here.
-        let sandbox = self.pods.sandbox(&found.id)?;
+        let (sandbox, namesakes) = explain::find(&self.pods, &request.get_ref().pod)?;
         self.pods.abandon(&sandbox).await?;
         reply(Explanation { namesakes, ..explain(&sandbox) })
     }
@@ -67,10 +65,21 @@ impl Admin for Service {
 
     async fn get_findings(&self, _: Request<GetFindingsRequest>) -> Reply<Findings> {
         let node = &self.pods.node;
+        let sandboxes = self.pods.sandboxes("");
+        let pods_without_plugin =
+            blocking(move || Ok(sandboxes.iter().filter_map(|one| without_plugin(one)).collect()));
         reply(Findings {
             oci_runtime: node.runtime.call.path.display().to_string(),
             monitor: node.monitor.display().to_string(),
             plugin_error: node.cni.plugin_health().err().map(|error| error.message),
+            pods_without_plugin: pods_without_plugin.await?,
         })
     }
+}
+
+/// Names a running pod whose DEL would find a plugin missing. Blocks.
+fn without_plugin(sandbox: &Sandbox) -> Option<String> {
+    let saved = &sandbox.record.attachment.as_ref().filter(|_| sandbox.ensure_ready().is_ok())?.network;
+    let missing = Vec::from_iter(saved.program_names().filter(|name| sandbox.node.cni.is_uninstalled(saved, name)));
+    (!missing.is_empty()).then(|| format!("{} ({})", sandbox.name(), missing.join(", ")))
 }

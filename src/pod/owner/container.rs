@@ -113,6 +113,8 @@ impl Owner {
                         start(exit.map(|exited| Work::ContainerExited(id, exited)).boxed());
                     }
                 }
+                // No release of a container is ever deferred.
+                Effect::RunDeferred => {}
                 Effect::SendStopSignal => start(container.clone().send_stop_signal().map(|()| Work::Nothing).boxed()),
                 Effect::StartGracePeriod(grace) => {
                     runner.kill_at = Instant::now().checked_add(grace).into_iter().chain(runner.kill_at).min();

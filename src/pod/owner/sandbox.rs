@@ -6,7 +6,7 @@ use tracing::{info, warn};
 
 use super::runner::Finished;
 use super::task::{Owner, SandboxRunner, Work};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::{failpoint, metrics};
 use crate::format_err;
 use crate::lifecycle::{Cause, Effect, Event, Goal, Phase, Reply, Step, Verb};
@@ -27,6 +27,8 @@ impl Owner {
         let Some((sandbox, runner)) = &mut self.sandbox else { return };
         if self.machine.phase() == Phase::Gone && before != Phase::Gone {
             self.index.remove_sandbox(sandbox);
+        } else if before != Phase::Gone && sandbox.read(|snapshot| snapshot.is_removed) {
+            self.index.insert_sandbox(sandbox);
         }
         for effect in effects {
             match effect {
@@ -46,12 +48,19 @@ impl Owner {
                     let exit = runner.state.as_mut().and_then(|state| state.watch_init());
                     self.work.extend(exit.map(|exit| exit.map(|()| Work::InitExited).boxed()));
                 }
+                Effect::RunDeferred => {
+                    let del = runner.state.as_mut().map(|state| state.take_deferred_del());
+                    self.work.extend(del.map(|del| del.map(|()| Work::DeferredDel).boxed()));
+                    let _ = self.index.failing_teardowns.send(sandbox.id.clone());
+                }
                 // A sandbox is never in the phase `Running`, so it has no grace period.
                 Effect::SendStopSignal | Effect::StartGracePeriod(_) => {}
                 Effect::RetryLater => {
                     let pause = runner.retry_later();
+                    let hold_ends = runner.state.as_ref().and_then(|state| state.del_hold_ends());
+                    runner.retry_at = runner.retry_at.into_iter().chain(hold_ends.map(Instant::from_std)).min();
                     let why = runner.teardown_error().map(|error| error.message).unwrap_or_default();
-                    warn!("teardown failed, and will be retried in {pause:?}: {why}");
+                    warn!("teardown failed, and will be retried within {pause:?}: {why}");
                     let retry_at = runner.retry_at.map(Instant::into_std);
                     runner.status.send_modify(|snapshot| snapshot.timeline.retry_at = retry_at);
                     if runner.keeps_failing() {
@@ -77,6 +86,9 @@ impl Owner {
         match self.machine.phase() {
             phase if phase == before => {}
             Phase::Ready => info!(addresses = sandbox.addresses_as_text().join(","), "ready"),
+            Phase::Stopped if self.machine.sandbox.as_ref().is_some_and(|machine| machine.goal() == Goal::Remove) => {
+                info!("removed, but for its deferred CNI DEL")
+            }
             Phase::Stopped => info!("stopped"),
             Phase::Gone => info!("removed"),
             _ => {}
@@ -106,6 +118,7 @@ impl Owner {
     pub(super) fn finish_for_sandbox(&mut self, finished: Finished<State, SandboxStep>) {
         let Some((_, runner)) = &mut self.sandbox else { return };
         let step = finished.step;
+        let is_deferred = step == Some((Verb::Release, SandboxStep::Network)) && finished.state.is_del_deferred();
         if step.is_some() {
             runner.status.send_modify(|snapshot| snapshot.timeline.end(finished.result.as_ref().err()));
         }
@@ -114,7 +127,7 @@ impl Owner {
             let error = runner.teardown_error();
             runner.status.send_modify(|snapshot| snapshot.timeline.note_teardown_error(error));
         }
-        self.feed_sandbox(Event::Done { ok });
+        self.feed_sandbox(if ok && is_deferred { Event::Deferred } else { Event::Done { ok } });
     }
 
     pub(super) fn check_parent(&mut self) {
@@ -161,7 +174,7 @@ fn outcome(sandbox: &Sandbox, runner: &SandboxRunner, reply: Reply) -> Result<Ou
         Reply::Done => Ok(Outcome::Done(sandbox.id.clone())),
         Reply::TooLate | Reply::AlreadyStarted => Ok(Outcome::TooLate),
         Reply::Failed => match sandbox.read(|snapshot| snapshot.timeline.create_error.clone()) {
-            Some(error) => Err(runner.with_teardown_error(error)),
+            Some(error) => Err(runner.with_teardown_error(with_deferred_del(sandbox, error))),
             None => Err(runner.error.clone().unwrap_or_else(|| sandbox.not_ready())),
         },
         Reply::TeardownFailed => {
@@ -169,4 +182,11 @@ fn outcome(sandbox: &Sandbox, runner: &SandboxRunner, reply: Reply) -> Result<Ou
             Err(format_err!(Other, "sandbox {} is not released yet, and is being retried: {why}", sandbox.name()))
         }
     }
+}
+
+fn with_deferred_del(sandbox: &Sandbox, error: Error) -> Error {
+    sandbox.read(|snapshot| match snapshot.cni.del_error().filter(|_| snapshot.cni.deferred.is_some()) {
+        Some(del) => Error::new(error.kind, format!("{error}; undoing it failed too, and its DEL is deferred: {del}")),
+        None => error,
+    })
 }

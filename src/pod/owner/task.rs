@@ -35,7 +35,7 @@ pub struct Owner {
     pub(super) sandbox: Option<(Arc<Sandbox>, SandboxRunner)>,
     pub(super) containers: BTreeMap<Id, (Arc<Container>, Box<ContainerRunner>)>,
     pub(super) callers: BTreeMap<CallerId, (Call, oneshot::Sender<Result<Outcome>>)>,
-    /// Steps, resizes, stop signals and waits for an exit.
+    /// Steps, resizes, stop signals, waits for an exit, and the retries of a deferred CNI DEL.
     pub(super) work: FuturesUnordered<BoxFuture<'static, Work>>,
 }
 
@@ -46,6 +46,7 @@ pub(super) enum Work {
     EmptySandboxStep(Finished<sandbox::State, SandboxStep>),
     Container(Finished<container::State, ContainerStep>),
     InitExited,
+    DeferredDel,
     ContainerExited(Id, container::Exited),
     Nothing,
 }
@@ -82,9 +83,12 @@ impl Owner {
                 Some(message) = messages.recv() => self.receive(message),
                 Some(work) = self.work.next() => self.finish(work),
                 Some(()) = deadline => self.pass_deadlines(),
-                else => return,
+                else => break,
             }
         }
+        // Dropping the receiver can miss a message that is being sent, and its caller would wait for ever.
+        messages.close();
+        while messages.recv().await.is_some() {}
     }
 
     fn receive(&mut self, message: Message) {
@@ -130,6 +134,7 @@ impl Owner {
             }
             Work::EmptySandboxStep(finished) => self.finish_for_sandbox(finished),
             Work::Container(finished) => self.finish_for_container(finished),
+            Work::DeferredDel => self.feed_sandbox(Event::DeferredDone),
             Work::InitExited => self.feed_sandbox(Event::Exited),
             Work::ContainerExited(id, exited) => self.container_exited(&id, exited),
             Work::Nothing => {}

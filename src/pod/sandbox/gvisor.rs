@@ -3,7 +3,6 @@
 //! runsc starts it with the pod's root container. That runs `belay-monitor pause`, and has the placeholder's cgroup.
 
 use std::ffi::{OsStr, OsString};
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -21,7 +20,7 @@ use crate::host::cgroup::Leaf;
 use crate::host::namespace::Namespace;
 use crate::host::process::Identity;
 use crate::host::program::Program;
-use crate::host::{address, fs, mount};
+use crate::host::{fs, link, mount};
 use crate::monitor::protocol::{PID_FILE, Runtime};
 use crate::network::attachment::INTERFACE;
 use crate::network::result;
@@ -108,9 +107,7 @@ impl Sandbox {
     /// gVisor takes the addresses off the interface, which is where a plugin's DEL looks to find its NAT rules. Blocks.
     fn restore_addresses(&self) -> Result<()> {
         let Some(added) = self.cni_result().filter(|_| Namespace::Net.is_pinned_in(&self.dir())) else { return Ok(()) };
-        let restore = |(ip, length): (IpAddr, Option<u8>)| {
-            address::add(INTERFACE, ip, length.unwrap_or(if ip.is_ipv4() { 32 } else { 128 })).context(ip)
-        };
+        let restore = |(ip, length)| link::add_address(INTERFACE, ip, length).context(ip);
         self.in_network(|| result::prefixed_addresses(&added)?.into_iter().try_for_each(restore))
     }
 

@@ -2,17 +2,17 @@
 //! for a step.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use serde_json::Value;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::calls::{Action, Calls};
+use super::cni::{CniState, SameName};
 use super::isolation::Isolation;
 use super::steps::Step;
 use super::stored::Record;
@@ -45,18 +45,12 @@ pub struct Sandbox {
     pub(in crate::pod) mailbox: Mailbox,
     /// Fired by a person who gives up its CNI DEL.
     pub(in crate::pod) abandoned: CancellationToken,
+    /// Has its deferred DEL tried now.
+    pub(super) del_is_due: Notify,
     pub node: Arc<Node>,
     pub(super) isolation: Isolation,
     pub(super) same_name: Arc<SameName>,
     pub(super) snapshot: watch::Receiver<Snapshot>,
-}
-
-/// Shared by the sandboxes of one namespace and name, whatever their UID, because some CNI plugins key on that name.
-#[derive(Default)]
-pub(super) struct SameName {
-    /// Held during a chain of ADDs or DELs.
-    pub cni: Arc<tokio::sync::Mutex<()>>,
-    pub sandboxes: Mutex<Vec<Weak<Sandbox>>>,
 }
 
 /// Only the pod's owner task writes this.
@@ -68,16 +62,10 @@ pub struct Snapshot {
     pub held: BTreeSet<Step>,
     /// Set for as long as it is too young to be listed.
     pub unlisted_until: Option<Instant>,
+    /// Whether CRI has forgotten it, while a deferred DEL keeps its record.
+    pub is_removed: bool,
     pub parent: Option<Arc<Parent>>,
-    /// Empty once they have been given back.
-    pub addresses: Vec<IpAddr>,
-    /// As JSON text it takes a tenth of the memory.
-    pub(super) cni_result: Option<Arc<str>>,
-    /// How many plugins, from the first, have been started for an ADD.
-    pub started_plugins: usize,
-    /// The positions of those whose DEL has succeeded.
-    pub deleted_plugins: BTreeSet<usize>,
-    pub add_failed: bool,
+    pub cni: CniState,
     pub resources: Option<Box<Resources>>,
     pub containers: Vec<Arc<Container>>,
     /// Why the record of one more container could not be read. This daemon can neither list nor stop that one.
@@ -97,7 +85,7 @@ impl Snapshot {
 
     /// Whether it is ending, and a plugin that was started for an ADD still needs its DEL.
     pub fn has_pending_del(&self) -> bool {
-        self.started_plugins > 0 && (self.add_failed || self.cause.is_some())
+        self.cni.started_plugins > 0 && (self.cni.add_failed || self.cause.is_some())
     }
 }
 
@@ -130,7 +118,7 @@ impl Sandbox {
     }
 
     pub fn addresses_as_text(&self) -> Vec<String> {
-        self.read(|snapshot| snapshot.addresses.iter().map(ToString::to_string).collect())
+        self.read(|snapshot| snapshot.cni.addresses.iter().map(ToString::to_string).collect())
     }
 
     pub fn metadata(&self) -> &PodSandboxMetadata {
@@ -185,8 +173,12 @@ impl Sandbox {
 
     /// Resolves once no create and no first pass of a teardown is under way.
     pub(in crate::pod) async fn until_settled(&self) {
-        let is_settled = |snapshot: &Snapshot| !matches!(snapshot.phase, Phase::Creating | Phase::Stopping);
-        let _ = self.snapshot.clone().wait_for(is_settled).await;
+        self.until(|snapshot| !matches!(snapshot.phase, Phase::Creating | Phase::Stopping)).await;
+    }
+
+    /// Resolves once the condition holds, or the sandbox is gone.
+    pub(in crate::pod) async fn until(&self, condition: impl FnMut(&Snapshot) -> bool) {
+        let _ = self.snapshot.clone().wait_for(condition).await;
     }
 
     pub(in crate::pod) fn for_containers(&self) -> Result<Pod> {
@@ -229,7 +221,7 @@ impl Sandbox {
 
     /// The latest plugin's answer to ADD, until the DEL.
     pub fn cni_result(&self) -> Option<Value> {
-        serde_json::from_str(&self.read(|snapshot| snapshot.cni_result.clone())?).ok()
+        self.read(|snapshot| snapshot.cni.result())
     }
 
     pub(in crate::pod) fn parent_has_vanished(&self) -> bool {

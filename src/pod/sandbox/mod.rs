@@ -3,7 +3,6 @@
 //! [`steps`] lists all that a sandbox acquires and releases. The pod's owner task runs those steps on the sandbox's
 //! [`State`]. Everyone else has the [`Sandbox`], and reads the [`Snapshot`] that the owner last published.
 
-mod abandon;
 mod calls;
 mod cgroup;
 mod cni;
@@ -21,6 +20,7 @@ pub mod timeline;
 
 pub use self::calls::Action;
 pub use self::cgroup::saved_claim;
+pub use self::cni::{CniState, WRITE_OFF_AFTER};
 pub use self::handle::{Sandbox, Snapshot};
 pub(super) use self::isolation::Isolation;
 pub(super) use self::state::State;

@@ -37,6 +37,12 @@ impl State {
         remove.await
     }
 
+    pub(super) async fn mark_removed(&mut self) -> Result<()> {
+        self.try_set_progress(|progress| (progress.stage, progress.is_removed) = (Stage::Removing, true)).await?;
+        self.snapshot.send_modify(|snapshot| snapshot.is_removed = true);
+        Ok(())
+    }
+
     /// What the plugins have left running is spared from here on.
     pub(super) async fn commit(&mut self) -> Result<()> {
         let progress = self.change_progress(|progress| progress.stage = Stage::Ready);
@@ -79,13 +85,22 @@ impl State {
     /// Changes the progress in memory, and returns it for writing.
     pub(super) fn change_progress(&mut self, change: impl FnOnce(&mut Progress)) -> Progress {
         change(&mut self.progress);
-        self.snapshot.send_modify(|snapshot| snapshot.started_plugins = self.progress.started_plugins);
         self.progress
     }
 
     pub(super) async fn set_progress(&mut self, change: impl FnOnce(&mut Progress)) -> Result<()> {
         let progress = self.change_progress(change);
         self.sandbox.blocking(move |sandbox| sandbox.write_progress(progress)).await
+    }
+
+    /// Like [`Sandbox::try_write_progress`], it does not fail with the disk.
+    pub(super) async fn try_set_progress(&mut self, change: impl FnOnce(&mut Progress)) -> Result<()> {
+        let progress = self.change_progress(change);
+        let write = self.sandbox.blocking(move |sandbox| {
+            sandbox.try_write_progress(progress);
+            Ok(())
+        });
+        write.await
     }
 }
 

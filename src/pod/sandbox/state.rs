@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::cni::PodNetwork;
 use super::containers::Answers;
 use super::handle::{Sandbox, Snapshot};
 use super::isolation::Isolation;
@@ -16,11 +17,9 @@ use super::timeline::Timeline;
 use crate::base::api::PodSandboxMetadata;
 use crate::base::error::{Error, Result};
 use crate::base::id::Id;
-use crate::base::lock;
 use crate::format_err;
 use crate::host::namespace::Unpinned;
 use crate::lifecycle::{Goal, Machine, Phase};
-use crate::network::result;
 use crate::node::Node;
 use crate::pod::mailbox::Mailbox;
 
@@ -32,6 +31,7 @@ pub struct State {
     pub snapshot: watch::Sender<Snapshot>,
     /// As last written to the record.
     pub(super) progress: Progress,
+    pub(super) network: PodNetwork,
     /// Namespaces that were made during the first step, until they are pinned or the teardown begins.
     pub(super) unpinned: Option<Result<Unpinned>>,
     /// From the release of `Processes` until that of `Containers`.
@@ -57,12 +57,9 @@ impl State {
             cause: None,
             held: BTreeSet::new(),
             unlisted_until: Some(Instant::now() + LISTED_AFTER),
+            is_removed: false,
             parent: None,
-            addresses: Vec::new(),
-            cni_result: None,
-            started_plugins: 0,
-            deleted_plugins: BTreeSet::new(),
-            add_failed: false,
+            cni: Default::default(),
             resources: None,
             containers: Vec::new(),
             unread_container: None,
@@ -78,17 +75,15 @@ impl State {
             cpu: Default::default(),
             mailbox,
             abandoned: CancellationToken::new(),
+            del_is_due: Default::default(),
             node: node.clone(),
             isolation,
             same_name: same_name.unwrap_or_default(),
             snapshot: snapshot.subscribe(),
         });
-        {
-            let mut same_name = lock(&sandbox.same_name.sandboxes);
-            same_name.retain(|other| other.strong_count() > 0);
-            same_name.push(Arc::downgrade(&sandbox));
-        }
-        Self { sandbox, snapshot, progress: Progress::NEW, unpinned: None, container_stops: None }
+        sandbox.same_name.insert(&sandbox);
+        let network = PodNetwork::new(sandbox.clone(), snapshot.clone());
+        Self { sandbox, snapshot, network, progress: Progress::NEW, unpinned: None, container_stops: None }
     }
 
     /// Takes up a sandbox that an earlier daemon left. Blocks.
@@ -116,13 +111,15 @@ impl State {
         state.snapshot.send_modify(|snapshot| {
             snapshot.unlisted_until = None;
             snapshot.parent = parent.map(Arc::new);
-            snapshot.started_plugins = progress.started_plugins;
+            snapshot.is_removed = progress.is_removed;
             snapshot.unread_container = unread_container;
         });
-        let is_current = |note: &Note| progress.started_plugins > 0 || !matches!(note, Note::CniResult(_));
-        notes.into_iter().filter(is_current).for_each(|note| state.take_note(note));
+        let saved = state.sandbox.record.attachment.as_ref().map(|saved| &saved.network);
+        state.network.update(|cni| cni.recover(&progress, &notes, saved));
+        notes.into_iter().for_each(|note| state.take_note(note));
         let goal = progress.stage.goal_after_restart(same_boot && state.is_intact());
         if goal == Goal::Run {
+            state.network.update(|cni| cni.is_connected = cni.started_plugins > 0);
             // A sandbox of format 1 may have none. Without it, only its network series are missing.
             let _ = state.sandbox.make_placeholder();
         }
@@ -136,18 +133,15 @@ impl State {
         // An error while looking is not a death.
         let has_init = !matches!(init, Some(Ok(None)));
         let has_pins = sandbox.isolation.pinned().iter().all(|namespace| namespace.may_be_pinned_in(&sandbox.dir()));
-        let has_address = !sandbox.has_network() || sandbox.read(|snapshot| !snapshot.addresses.is_empty());
+        let has_address = !sandbox.has_network() || !self.network.state().addresses.is_empty();
         has_init && has_pins && has_address && sandbox.has_files()
     }
 
     /// Applies a note of the record to what is in memory.
     pub(super) fn take_note(&mut self, note: Note) {
         self.snapshot.send_modify(|snapshot| match note {
-            Note::CniResult(result) => {
-                snapshot.cni_result = Some(result.to_string().into());
-                snapshot.addresses = result::addresses(&result).unwrap_or_default();
-            }
-            Note::CniDeleted(position) => drop(snapshot.deleted_plugins.insert(position)),
+            // The network keeps these.
+            Note::CniResult(_) | Note::CniDeleted(_) | Note::CniDelFailed(_) | Note::CniDelEnded => {}
             Note::Resources(resources) => snapshot.resources = Some(resources),
             Note::FirstCause(cause) => {
                 snapshot.timeline.create_error = cause.during_create.then(|| format_err!(Aborted, "{}", cause.message));
@@ -159,9 +153,5 @@ impl State {
     /// Names, in the timeline, the part of the running step that begins now.
     pub(super) fn begin_part(&self, part: String) {
         self.snapshot.send_modify(|snapshot| snapshot.timeline.begin_part(part));
-    }
-
-    pub(super) fn end_part(&self, result: &Result<()>) {
-        self.snapshot.send_modify(|snapshot| snapshot.timeline.end(result.as_ref().err()));
     }
 }

@@ -14,6 +14,8 @@ use crate::lifecycle::{self, Request};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Step {
     Record,
+    /// Being known to CRI. It ends before the record does only if a deferred CNI DEL keeps that.
+    Listing,
     /// The records and writable layers of the containers, which later calls add.
     ContainerRecords,
     Cgroup,
@@ -23,6 +25,7 @@ pub enum Step {
     /// Its release waits for the rest of every container's stop, which can be slow or fail for a reason that need not
     /// keep the network, such as an OCI runtime that hangs.
     Containers,
+    /// Its release can be deferred: see [`super::cni`].
     Network,
     /// An empty cgroup, under which cadvisor reports the pod's network.
     Placeholder,
@@ -40,6 +43,7 @@ impl State {
         Some(match (step, verb) {
             (Step::Record, Acquire) => self.write_record().boxed(),
             (Step::Record, Release) => self.remove_record().boxed(),
+            (Step::Listing, Release) if self.progress.deferred_at.is_some() => self.mark_removed().boxed(),
             (Step::ContainerRecords, Release) if self.has_containers() => self.ask_containers(step).boxed(),
             (Step::Cgroup, Acquire) => self.make_parent_cgroup().boxed(),
             (Step::Cgroup, Release) => self.release_parent_cgroup().boxed(),
@@ -78,6 +82,7 @@ impl Step {
 impl lifecycle::Step for Step {
     const ALL: &[Self] = &[
         Self::Record,
+        Self::Listing,
         Self::ContainerRecords,
         Self::Cgroup,
         Self::Namespaces,
@@ -93,12 +98,12 @@ impl lifecycle::Step for Step {
     const COMMIT: Self = Self::Commit;
 
     fn is_kept_until_removal(self) -> bool {
-        matches!(self, Self::Record | Self::ContainerRecords)
+        matches!(self, Self::Record | Self::Listing | Self::ContainerRecords)
     }
 
     fn is_needed_by(self, later: Self) -> bool {
         match self {
-            Self::Record | Self::ContainerRecords => true,
+            Self::Record | Self::Listing | Self::ContainerRecords => true,
             Self::Cgroup => matches!(later, Self::Placeholder | Self::Sentry | Self::Processes | Self::Containers),
             Self::Namespaces => matches!(later, Self::Network | Self::Sentry | Self::Processes),
             Self::Files | Self::Network => matches!(later, Self::Sentry | Self::Processes),
@@ -111,6 +116,7 @@ impl lifecycle::Step for Step {
     fn name(self) -> &'static str {
         match self {
             Self::Record => "record",
+            Self::Listing => "listing",
             Self::ContainerRecords => "container-records",
             Self::Cgroup => "cgroup",
             Self::Namespaces => "namespaces",

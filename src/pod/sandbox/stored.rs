@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::cni::FailedDel;
 use super::timeline::FirstCause;
 use crate::base::api::PodSandboxConfig;
 use crate::host::cgroup::Parent;
@@ -48,6 +49,14 @@ pub struct Progress {
     pub holds_parent: bool,
     /// The process with which the pod ends: the init of its PID namespace, or gVisor.
     pub init: Option<Identity>,
+    /// When the CNI DEL was first tried, and when it was deferred.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub del_began_at: Option<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deferred_at: Option<i64>,
+    /// Whether the record stays only for its deferred DEL.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_removed: bool,
 }
 
 /// What the next daemon is to do with the sandbox.
@@ -67,6 +76,9 @@ pub enum Note {
     CniResult(serde_json::Value),
     /// The position of a plugin whose DEL has succeeded while another's has failed.
     CniDeleted(usize),
+    CniDelFailed(Box<FailedDel>),
+    /// A deferred DEL has succeeded, or has been given up.
+    CniDelEnded,
     Resources(Box<Resources>),
     FirstCause(Box<FirstCause>),
 }
@@ -83,7 +95,15 @@ impl Record {
 }
 
 impl Progress {
-    pub const NEW: Self = Self { stage: Stage::Creating, started_plugins: 0, holds_parent: true, init: None };
+    pub const NEW: Self = Self {
+        stage: Stage::Creating,
+        started_plugins: 0,
+        holds_parent: true,
+        init: None,
+        del_began_at: None,
+        deferred_at: None,
+        is_removed: false,
+    };
 }
 
 impl Stage {

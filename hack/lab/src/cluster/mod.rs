@@ -3,6 +3,7 @@
 //! The programs come from PATH; `need_kubernetes` in hack/lib.sh puts them there.
 
 mod client;
+mod del_fault;
 mod device_plugin;
 mod disk;
 mod hold;
@@ -22,6 +23,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 pub use self::client::Client;
+pub use self::del_fault::{DelFault, PodWithDelFault};
 pub use self::device_plugin::serve_device;
 pub use self::disk::SmallDisk;
 pub use self::hold::{Hold, Site, Wait};

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::stage::Stage;
 use super::verdict::Grade::{Breach, Short};
 use super::verdict::{Verdict, prompt};
+use crate::runtimes::Runtime;
 use belay_lab::api::{ContainerState, PodSandboxConfig, PodSandboxState};
 use belay_lab::cri::Call;
 use belay_lab::gate::Gate;
@@ -177,7 +178,9 @@ impl Race<'_, '_> {
         let id = add.reached().await?.subject;
         self.verdict.expect(answer.is_err(), Breach, "the create answers OK");
         let is_listed = !self.stage.client.sandboxes_of(&self.pod).await?.is_empty();
-        let is_known = is_listed || self.is_soon_freed(&id).await;
+        let is_deferred =
+            self.stage.runtime == Runtime::Belay && self.stage.daemon.deferred_dels().await?.contains(&id);
+        let is_known = is_listed || is_deferred || self.is_soon_freed(&id).await;
         self.verdict.expect(is_known, Short, "holds the address and lists nothing");
         Ok(())
     }

@@ -45,10 +45,10 @@ pub async fn set_stage<'a>(node: &'a Node, runtime: Runtime, network: &Network) 
     Stage::set_with(node, runtime, node.launcher().gated_oci_runtime()?, network).await
 }
 
-pub async fn start_cluster<'a>(stage: &mut Stage<'a>, size: Deletions) -> Result<(Cluster<'a>, Kubelet)> {
+pub async fn start_cluster<'a>(stage: &mut Stage<'a>, is_evented: bool) -> Result<(Cluster<'a>, Kubelet)> {
     let cluster = Cluster::start(stage.node).await?;
     cluster.install_kubeconfig()?;
-    let gates = json!({"featureGates": {"EventedPLEG": size.evented}});
+    let gates = json!({"featureGates": {"EventedPLEG": is_evented}});
     let kubelet = cluster.kubelet(&stage.daemon.socket).config(gates).start(&cluster).await?;
     stage.daemon.mark_baseline().await?;
     Ok((cluster, kubelet))

@@ -1,8 +1,10 @@
 //! Seeded storms. A seed fixes each client's choices; where they land in time is up to the machine.
 
+mod backlog;
 mod churn;
 mod cuts;
 mod deletions;
+mod failing_dels;
 mod kills;
 mod neighbours;
 mod pulls;
@@ -14,10 +16,11 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use self::deletions::Deletions;
+pub use self::failing_dels::FailingDels;
 pub use self::neighbours::Neighbours;
 use super::stage::Stage;
 use super::verdict::{Grade, Verdict, prompt};
@@ -59,6 +62,13 @@ pub enum Storm {
     Neighbours(Neighbours),
     /// Under a real kubelet, delete pods at random instants of their start, beside slow pods that nobody deletes
     Deletions(Deletions),
+    /// Under a real kubelet, delete pods whose CNI DELs fail, hang and heal at random, and SIGKILL the daemon meanwhile
+    FailingDels(FailingDels),
+    /// Time pods beside this many deferred CNI DELs, and then heal their plugin
+    Backlog {
+        #[arg(default_value_t = 1000)]
+        count: usize,
+    },
     /// Churn at a steady pace, and see whether the daemon grows
     Soak {
         #[arg(default_value_t = 3600)]
@@ -78,6 +88,13 @@ impl Storm {
         let is_counted = matches!(self, Self::Cuts { .. } | Self::Kills { .. });
         let mut stage = match self {
             Self::Deletions(_) => deletions::set_stage(node, runtime, &bridge.gated()).await?,
+            Self::FailingDels(FailingDels { hold, .. }) => {
+                let network = Network::bridge("lab", "10.88.0.0/21").gated().set("ipMasq", true);
+                stage_for_dels(node, runtime, &network, *hold, 3 * hold).await?
+            }
+            Self::Backlog { .. } => {
+                stage_for_dels(node, runtime, &Network::bridge("lab", "10.88.0.0/16").gated(), 0, 60).await?
+            }
             Self::Pulls { .. } => pulls::set_stage(node, runtime, &bridge).await?,
             _ => Stage::set(node, runtime, &if is_counted { bridge.gated() } else { bridge }).await?,
         };
@@ -99,9 +116,14 @@ impl Storm {
                 summary
             }
             Self::Deletions(size) => {
-                let cluster = _cluster.insert(deletions::start_cluster(&mut stage, size).await?);
+                let cluster = _cluster.insert(deletions::start_cluster(&mut stage, size.evented).await?);
                 deletions::run(&stage, &cluster.0, &faults, &mut late, seed, size).await?
             }
+            Self::FailingDels(size) => {
+                let cluster = _cluster.insert(deletions::start_cluster(&mut stage, false).await?);
+                failing_dels::run(&mut stage, &cluster.0, &faults, seed, size).await?
+            }
+            Self::Backlog { count } => backlog::run(&mut stage, count).await?,
             Self::Soak { seconds, pace } => {
                 soak::run(&stage, &faults, seed, Duration::from_secs(seconds), pace).await?
             }
@@ -115,6 +137,18 @@ impl Storm {
         verdict.weigh(&stage.collect(grace).await?);
         Ok(verdict)
     }
+}
+
+async fn stage_for_dels<'a>(
+    node: &'a Node,
+    runtime: Runtime,
+    network: &Network,
+    hold: u64,
+    timeout: u64,
+) -> Result<Stage<'a>> {
+    ensure!(runtime == Runtime::Belay, "only belay defers DELs; hack/bench-delete compares it with containerd");
+    let launcher = node.launcher().del_hold(&hold.to_string()).flag("--cni-del-timeout", timeout.to_string());
+    Stage::set_with(node, runtime, launcher, network).await
 }
 
 /// What was seen on the way that must never be.

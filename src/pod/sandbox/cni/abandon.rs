@@ -1,21 +1,31 @@
-//! Giving up a CNI DEL that will never succeed. Only a person does this.
+//! Giving up a CNI DEL that will never succeed. A person does this, or a day without its plugin.
 //!
-//! There is no second teardown. The owner runs the usual one, in which each plugin now has one last, short try, and a
-//! DEL that still fails is dropped.
+//! There is no second teardown. The owner makes the usual try, in which each plugin now has only a short time, and a DEL
+//! that still fails is dropped.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use tracing::warn;
 
-use super::handle::Sandbox;
+use super::PodNetwork;
 use crate::base::admin::{Abandonment, rfc3339};
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::base::metrics;
 use crate::host::fs;
+use crate::pod::sandbox::handle::Sandbox;
 
 /// Enough for a healthy plugin in the same chain as the broken one.
 pub(super) const LAST_TRY_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl PodNetwork {
+    pub(super) async fn write_off(&self, error: Error) -> Result<()> {
+        let added = self.state.result();
+        let abandonment = self.sandbox.blocking(|sandbox| Ok(sandbox.record_abandonment(error, added))).await?;
+        self.snapshot.send_modify(|snapshot| snapshot.timeline.abandoned = Some(Box::new(abandonment)));
+        Ok(())
+    }
+}
 
 impl Sandbox {
     /// Resolves [`LAST_TRY_TIMEOUT`] from now if the DEL has been abandoned, or else that long after it is.
@@ -25,7 +35,7 @@ impl Sandbox {
     }
 
     /// Leaves a note with all that it takes to repeat the DEL by hand. A full disk does not keep the pod. Blocks.
-    pub(super) fn record_abandonment(&self, error: Error, cni_result: Option<Value>) -> Abandonment {
+    fn record_abandonment(&self, error: Error, cni_result: Option<Value>) -> Abandonment {
         let mut given_up = Abandonment {
             at: rfc3339(jiff::Timestamp::now()),
             error: error.message,
