@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use belay_lab::cluster::{Cluster, DelFault, Manifest, PodWithDelFault, Site, SmallDisk, StaticPod, StuckPod, Wait};
+use belay_lab::cluster::{Cluster, DelFault, Manifest, PodWithDelFault, Site, StaticPod, StuckPod, Wait};
 use belay_lab::cni::Network;
 use belay_lab::daemon::Daemon;
 use belay_lab::image::Image;
@@ -36,13 +36,11 @@ pub struct Options {
     rows: Rows,
 }
 
-/// Each needs a node of its own.
+/// Each has a node of its own, since the rows of DELs change the CNI config.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Rows {
     Starts,
     Dels,
-    /// One, since it takes every pod of the node
-    Eviction,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -57,7 +55,6 @@ enum Row {
     Del(DelFault),
     StaticRemoved,
     StaticPutBack,
-    Evicted,
 }
 
 impl Row {
@@ -75,7 +72,6 @@ impl Row {
             Self::Del(DelFault::Hangs) => "Deleted while its DEL hangs",
             Self::StaticRemoved => "Static, and removed during a hung CNI ADD",
             Self::StaticPutBack => "Static, and put back during a crawling pull",
-            Self::Evicted => "Evicted for disk pressure during a crawling pull",
         }
     }
 }
@@ -84,7 +80,6 @@ struct Bench<'a> {
     site: Site<'a>,
     cluster: &'a Cluster<'a>,
     runtime: &'a Daemon,
-    disk: SmallDisk,
     busybox: String,
     cap: Duration,
     /// Held while a pod of the rows of DELs starts, since one of those changes the CNI config.
@@ -113,8 +108,7 @@ async fn measure(node: &Node, options: &Options) -> Result<()> {
     let runtime = &launcher.start().await?;
     let registry = &Registry::start(node).await?;
     let busybox = registry.push("busybox", &Image::busybox()?.build());
-    let disk = SmallDisk::mount().await?;
-    let _kubelet = cluster.kubelet(&runtime.socket).config(disk.kubelet_config()).start(cluster).await?;
+    let _kubelet = cluster.kubelet(&runtime.socket).start(cluster).await?;
     let warm_up = cluster.pods.run(&Manifest::new("warm-up", &busybox)).await?;
     warm_up.delete().await?;
     warm_up.gone().await?;
@@ -123,19 +117,16 @@ async fn measure(node: &Node, options: &Options) -> Result<()> {
         site: Site { node, registry },
         cluster,
         runtime,
-        disk,
         busybox,
         cap: Duration::from_secs(options.cap),
         starting: Mutex::default(),
         faulty: RefCell::default(),
     };
-    let (rows, tries) = match options.rows {
-        Rows::Eviction => (vec![Row::Evicted], 1),
-        Rows::Dels => (DelFault::ALL.map(Row::Del).into(), options.tries),
-        Rows::Starts => {
-            ([&Wait::ALL.map(Row::Deleted)[..], &[Row::StaticRemoved, Row::StaticPutBack]].concat(), options.tries)
-        }
+    let rows = match options.rows {
+        Rows::Starts => [&Wait::ALL.map(Row::Deleted)[..], &[Row::StaticRemoved, Row::StaticPutBack]].concat(),
+        Rows::Dels => DelFault::ALL.map(Row::Del).into(),
     };
+    let tries = options.tries;
     let series = rows.iter().zip(0..).map(|(row, position)| {
         try_join_all((0..tries).map(move |index| async move {
             let number = position * tries + index;
@@ -205,16 +196,6 @@ impl Bench<'_> {
                 sleep(delay).await;
                 static_pod.write(&manifest)?;
                 Ok(self.time_until(self.cap, is_running).await)
-            }
-            Row::Evicted => {
-                let mut stuck = StuckPod::at(Wait::Pull, self.site, self.cluster, manifest).await?;
-                self.disk.fill().await?;
-                let took =
-                    self.time_until(self.cap, async || stuck.pod.latest()["status"]["reason"] == "Evicted").await;
-                if took.is_some() {
-                    stuck.hold.download_ended().await?;
-                }
-                Ok(took)
             }
         }
     }

@@ -5,7 +5,6 @@
 mod client;
 mod del_fault;
 mod device_plugin;
-mod disk;
 mod hold;
 mod kubelet;
 mod manifest;
@@ -25,7 +24,6 @@ use serde_json::{Value, json};
 pub use self::client::Client;
 pub use self::del_fault::{DelFault, PodWithDelFault};
 pub use self::device_plugin::serve_device;
-pub use self::disk::SmallDisk;
 pub use self::hold::{Hold, Site, Wait};
 pub use self::kubelet::{Kubelet, KubeletLauncher};
 pub use self::manifest::{Manifest, merge};
