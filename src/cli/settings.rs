@@ -114,10 +114,8 @@ fn load_or_default(file: Option<&Path>) -> Result<Vec<Given>> {
     file.map_or(Ok(Vec::new()), load)
 }
 
-/// Reads what a daemon's `to_toml` wrote. A daemon of a later release may have keys that this program lacks.
+/// Reads what a daemon's `to_toml` wrote.
 fn of_daemon(toml: &str) -> Result<Vec<Given>> {
-    let definition = definition();
-    let is_known = |key: &String| definition.get_arguments().any(|setting| key_of(setting) == key);
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from).into();
     let texts = |value: Value| match value {
         Value::Array(all) => all.iter().map(text).collect(),
@@ -125,7 +123,7 @@ fn of_daemon(toml: &str) -> Result<Vec<Given>> {
         one => vec![text(&one)],
     };
     let keys: toml::Table = toml::from_str(toml).context("the daemon's settings")?;
-    Ok(keys.into_iter().filter(|(key, _)| is_known(key)).map(|(key, value)| (key, texts(value))).collect())
+    Ok(keys.into_iter().map(|(key, value)| (key, texts(value))).collect())
 }
 
 fn load(path: &Path) -> Result<Vec<Given>> {

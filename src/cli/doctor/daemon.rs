@@ -36,19 +36,15 @@ pub async fn inspect(flags: &Flags) -> Result<Inspection> {
         }
     };
     let mut config = flags.resolve_over(&toml)?.config;
-    // A daemon of the first release does not have this call.
-    let findings = call(&socket, QUICK, async |mut daemon| daemon.get_findings(GetFindingsRequest {}).await).await.ok();
-    if let Some(findings) = &findings
-        && config.oci_runtime == Flags::default().resolve_over(&toml)?.config.oci_runtime
-    {
-        config.oci_runtime = Some(findings.oci_runtime.clone().into());
+    let findings = call(&socket, QUICK, async |mut daemon| daemon.get_findings(GetFindingsRequest {}).await).await?;
+    if config.oci_runtime == Flags::default().resolve_over(&toml)?.config.oci_runtime {
+        config.oci_runtime = Some(findings.oci_runtime.into());
     }
-    let without_plugin = findings.as_ref().map_or(&[][..], |findings| &findings.pods_without_plugin);
     Ok(Inspection {
         settings: settings(&socket, &flags.not_in_force(&toml)?),
-        teardowns: Some(teardowns(&ask_for_list(&socket).await?.pods, without_plugin)),
-        monitor: findings.as_ref().map(|findings| findings.monitor.clone().into()),
-        plugin_error: findings.and_then(|findings| findings.plugin_error),
+        teardowns: Some(teardowns(&ask_for_list(&socket).await?.pods, &findings.pods_without_plugin)),
+        monitor: Some(findings.monitor.into()),
+        plugin_error: findings.plugin_error,
         config,
     })
 }
