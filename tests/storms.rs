@@ -37,8 +37,8 @@ fn steady_pods_stay_steady_amid_churn() {
 
 #[test]
 fn pods_stop_and_exits_are_heard_beside_busy_neighbours() {
-    // With the storm's own second for each probe, this would test the machine's speed.
-    let size = Neighbours { seconds: 6, pulls: 150, probes: 30, probe_timeout: 20, processes: 200 };
+    // The storm's own second for each probe would test the machine's speed. More than the storm lasts would test nothing.
+    let size = Neighbours { seconds: 6, pulls: 150, probes: 30, probe_timeout: 5, processes: 200 };
     holds(Race::Storm(Storm::Neighbours(size)));
 }
 

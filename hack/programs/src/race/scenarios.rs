@@ -227,6 +227,7 @@ impl Race<'_, '_> {
         let mut span = Duration::ZERO;
         let cri = &client.cri;
         let config = container("main", &client.image);
+        let mut has_raced = false;
         for round in 0..=ROUNDS {
             let pod = self.pod.clone().attempt(round);
             let id = cri.run(&pod).await?;
@@ -241,6 +242,7 @@ impl Race<'_, '_> {
                 continue;
             }
             sleep(span * (round - 1) / ROUNDS).await;
+            has_raced |= !start.is_finished();
             let (stopped, _) = tokio::join!(cri.stop(&id), start);
             let ends = within(prompt(), async || {
                 ensure!(cri.container_status(&main).await?.state() != ContainerState::ContainerRunning);
@@ -254,6 +256,7 @@ impl Race<'_, '_> {
             );
             let _ = client.delete(&id).await;
         }
+        ensure!(has_raced, "every start was answered before its stop");
         Ok(())
     }
 

@@ -96,6 +96,9 @@ pub async fn run(
             faults.add(format!("a preStop hook was cut short: {}", folder.display()));
         }
     }
+    if pre_stops < size.slow {
+        faults.add(format!("{} pods were deleted while they ran, and only {pre_stops} preStop hooks began", size.slow));
+    }
     let mut times = storm.times.take();
     times.sort();
     *late = times.iter().filter(|time| **time > stretch(GRACE + MARGIN)).count();

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use tokio::time::{sleep, timeout};
 
@@ -67,5 +67,6 @@ pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, goal: Goal) 
     let early = early.get();
     let lives = churn.lives.get();
     let failures = &churn.failures;
+    ensure!(failures.total() > 0, "no SIGKILL cut a call");
     Ok(format!("{count} SIGKILLs in churn and {early} in start-up, over {lives} pods; calls cut: {failures}"))
 }

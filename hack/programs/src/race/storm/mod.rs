@@ -160,6 +160,10 @@ impl Faults {
         self.0.borrow_mut().push(format!("{fault:#}"));
     }
 
+    fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
     fn note<T>(&self, outcome: Result<T>) -> Option<T> {
         outcome.map_err(|error| self.add(error)).ok()
     }

@@ -68,13 +68,21 @@ pub async fn run(stage: &Stage<'_>, faults: &Faults, size: Neighbours) -> Result
     let pulls = CrawlingPulls::start(client, &registry, size.pulls, span).await?;
 
     let end = Instant::now() + span;
-    let hung_probes = (0..HUNG_PROBES).map(|_| repeat(end, faults, async || time_out(client, &crowd, &busy).await));
-    let (lives, timeouts, bursts, measurements) = tokio::join!(
-        repeat(end, faults, async || pods.live(&busy).await),
-        join_all(hung_probes),
-        repeat(end, faults, async || probe_at_once(client, &probed, size).await),
-        repeat(end, faults, async || check_usage(client, &renamer, &busy).await),
-    );
+    let has_ended = || Instant::now() >= end;
+    // The hung probes go on until all else is answered, or a call that they hold up would pass once they are gone.
+    let is_answered = Cell::new(false);
+    let hung_probes =
+        (0..HUNG_PROBES).map(|_| repeat(|| is_answered.get(), faults, async || time_out(client, &crowd, &busy).await));
+    let checks = async {
+        let counts = tokio::join!(
+            repeat(has_ended, faults, async || pods.live(&busy).await),
+            repeat(has_ended, faults, async || probe_at_once(client, &probed, size).await),
+            repeat(has_ended, faults, async || check_usage(client, &renamer, &busy).await),
+        );
+        is_answered.set(true);
+        counts
+    };
+    let ((lives, bursts, measurements), timeouts) = tokio::join!(checks, join_all(hung_probes));
     faults.note(eventually(async || check_survivors(&crowd, size.processes)).await);
     faults.note(pulls.finish(client).await);
     for name in ["crowd", "probed", "renamer"] {
@@ -90,15 +98,15 @@ pub async fn run(stage: &Stage<'_>, faults: &Faults, size: Neighbours) -> Result
     Ok((summary, busy.slowest()))
 }
 
-/// Runs `check` until `end`, and at least once. Returns how often it passed.
-async fn repeat(end: Instant, faults: &Faults, check: impl AsyncFn() -> Result<()>) -> usize {
+/// Runs `check` until `is_over`, and at least once. Returns how often it passed.
+async fn repeat(is_over: impl Fn() -> bool, faults: &Faults, check: impl AsyncFn() -> Result<()>) -> usize {
     let mut passes = 0;
     loop {
         match faults.note(check().await) {
             Some(()) => passes += 1,
             None => sleep(Duration::from_secs(1)).await,
         }
-        if Instant::now() >= end {
+        if is_over() {
             return passes;
         }
     }

@@ -15,6 +15,7 @@ use super::{Faults, Goal, Tally, dice};
 use crate::race::stage::Stage;
 use crate::runtimes::Runtime;
 use belay_lab::cni::Network;
+use belay_lab::cri::Call;
 use belay_lab::daemon::Daemon;
 use belay_lab::image::{Artifact, Image, Layer, noise};
 use belay_lab::node::Node;
@@ -56,11 +57,12 @@ pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, goal: Goal) 
     let events = Tally::default();
     let outcomes = Tally::default();
     registry.set_speed(SPEED);
-    while goal.is_open(events.total()) {
+    while goal.is_open(events.total()) && faults.is_empty() {
         let event = EVENTS[dice.usize(..EVENTS.len())];
         let wanted = [(); 2].map(|()| &images[dice.usize(..images.len())]);
         let pulls = wanted.map(|image| belay.pull(&image.name));
         sleep(Duration::from_millis(dice.u64(..1200))).await;
+        let is_under_way = !pulls.iter().all(Call::is_finished);
         let fault = |fault| Some(registry.on_first(2, "GET /blobs/", fault));
         let mut _rule = None;
         match event {
@@ -80,8 +82,11 @@ pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, goal: Goal) 
         }
         let _ = fs::remove_file(belay.root.join("filler"));
         faults.note(check_and_remove(belay, &images).await.context(event));
-        events.add(event);
-        goal.progress(events.total(), "rounds");
+        // A fault that came after both pulls has tested nothing.
+        if is_under_way {
+            events.add(event);
+            goal.progress(events.total(), "rounds");
+        }
     }
     for image in &images {
         belay.pull(&image.name).await?;

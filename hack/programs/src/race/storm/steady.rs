@@ -32,7 +32,7 @@ pub async fn run(stage: &Stage<'_>, faults: &Faults, seed: u64, span: Duration, 
     let polling = async {
         let mut ticks = interval(Duration::from_millis(100));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Burst);
-        while Instant::now() < end {
+        while Instant::now() < end || churn.lives.get() == 0 && faults.is_empty() {
             ticks.tick().await;
             faults.note(poller.poll().await);
         }
@@ -44,6 +44,7 @@ pub async fn run(stage: &Stage<'_>, faults: &Faults, seed: u64, span: Duration, 
     let polls = poller.polls;
     let lives = churn.lives.get();
     let seen = poller.sandboxes.0.len() - pods;
+    ensure!(seen > 0, "no poll saw a pod come or go");
     Ok(format!("{polls} polls of {pods} steady pods in {span:?}, while {lives} others lived; {seen} of them were seen"))
 }
 
