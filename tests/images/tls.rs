@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 
+use belay_lab::certificates;
 use belay_lab::daemon::belay_binary;
 use belay_lab::prelude::*;
 use belay_lab::registry::{Scheme, login};
@@ -15,21 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::{small, start};
 
-/// Shell functions. `issue NAME ISSUER KEY EXTENSIONS [OPTION...]` writes version 1 when there are no extensions.
-const RECIPES: &str = r#"
-EC='ec -pkeyopt ec_paramgen_curve:P-256'
-SAN='subjectAltName=DNS:shop.test'
-self_signed() { name=$1; shift; openssl req -x509 -newkey $EC -nodes -days 2 -subj /CN=$name -keyout $name.key -out $name.crt "$@"; }
-issue() {
-    name=$1 issuer=$2 key=$3 extensions=$4; shift 4
-    openssl req -new -newkey $key -nodes -subj /CN=${CN:-$name} -keyout $name.key -out $name.csr
-    printf "$extensions" >$name.ext
-    openssl x509 -req -in $name.csr -CA $issuer.crt -CAkey $issuer.key -days 2 -out $name.crt ${extensions:+-extfile $name.ext} "$@"
-}
-test -e ca.crt || self_signed ca
-"#;
-
-/// Runs a recipe in the config folder of `shop.test`, whose name leads to loopback.
+/// Runs a recipe in the config folder of `shop.test`, whose name leads to loopback. `$SAN` names that host.
 async fn make(node: &Node, recipe: &str) -> Result<PathBuf> {
     let dir = node.configure_registry("shop.test", "")?;
     let hosts = node.dir.join("hosts");
@@ -37,7 +24,7 @@ async fn make(node: &Node, recipe: &str) -> Result<PathBuf> {
         fs::write(&hosts, "127.0.0.1 localhost shop.test\n")?;
         sh(format!("mount --bind {} /etc/hosts", hosts.display())).await?;
     }
-    sh(format!("set -e; cd {}\n{RECIPES}\n{recipe}", dir.display())).await?;
+    certificates::make(&dir, &format!("SAN=subjectAltName=DNS:shop.test\n{recipe}")).await?;
     Ok(dir)
 }
 
@@ -85,7 +72,7 @@ fn server_certificates_that_go_or_openssl_accept_are_accepted() {
         let belay = node.launcher().env("SSL_CERT_FILE", "/absent").start().await?;
         let cases = [
             ("version 1, unverified", r#"issue server ca "$EC" ''"#, "skip_verify = true"),
-            ("version 1, named by CN", r#"CN=shop.test issue server ca "$EC" ''"#, "ca = 'ca.crt'"),
+            ("version 1, named by CN", r#"SUBJECT=/CN=shop.test issue server ca "$EC" ''"#, "ca = 'ca.crt'"),
             ("RSA 1024", "issue server ca rsa:1024 $SAN", "ca = 'ca.crt'"),
             ("P-521", "issue server ca 'ec -pkeyopt ec_paramgen_curve:P-521' $SAN", "ca = 'ca.crt'"),
             ("Ed25519", "issue server ca ed25519 $SAN", "ca = 'ca.crt'"),
@@ -126,7 +113,10 @@ fn a_bad_server_certificate_is_refused_in_plain_words() {
             (r#"issue server other "$EC" 'subjectAltName=DNS:*.test'"#, "unable to get local issuer certificate"),
             ("self_signed server -addext $SAN", "self-signed certificate"),
             (r#"issue server ca "$EC" $SAN -days -1"#, "expired"),
-            (r#"CN=shop.test issue server ca "$EC" 'subjectAltName=DNS:*.shop.test'"#, "not valid for name shop.test"),
+            (
+                r#"SUBJECT=/CN=shop.test issue server ca "$EC" 'subjectAltName=DNS:*.shop.test'"#,
+                "not valid for name shop.test",
+            ),
             (r#"issue server ca "$EC" "$SAN\nextendedKeyUsage=clientAuth""#, "purpose"),
             (r#"issue server ca "$EC" $SAN -sha1"#, "too weak"),
             (r#"issue leaf ca "$EC" ''; issue server leaf "$EC" $SAN; cat leaf.crt >>server.crt"#, "invalid CA"),

@@ -2,6 +2,7 @@
 //! docs/testing.md shows how the parts fit.
 
 pub mod census;
+pub mod certificates;
 pub mod cgroup;
 pub mod cluster;
 pub mod cni;

@@ -7,9 +7,8 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{ADDRESS, SERVER_SERVICE};
-use crate::process::{quote, sh};
-
-const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+use crate::certificates;
+use crate::process::quote;
 
 pub struct Pki {
     dir: PathBuf,
@@ -23,10 +22,7 @@ pub struct Credential {
 
 impl Pki {
     pub(super) async fn create(dir: &Path) -> Result<Self> {
-        fs::create_dir_all(dir)?;
-        let pki = Self { dir: dir.into() };
-        pki.run(&format!("openssl req -x509 {NEW_KEY} -subj /CN=cluster -days 30 -keyout ca.key -out ca.crt")).await?;
-        Ok(pki)
+        certificates::make(dir, "").await.map(|()| Self { dir: dir.into() })
     }
 
     pub fn authority(&self) -> PathBuf {
@@ -55,18 +51,12 @@ impl Pki {
     async fn sign(&self, subject: &str, days: u32, extension: &str) -> Result<Credential> {
         let serial = fastrand::u32(1..);
         let subject = quote(subject);
-        self.run(&format!(
-            "openssl req -new {NEW_KEY} -subj {subject} -keyout {serial}.key -out {serial}.csr
-             openssl x509 -req -in {serial}.csr -CA ca.crt -CAkey ca.key -set_serial {serial} -days {days} \
-                 -extfile <(echo {extension}) -out {serial}.pem
-             cat {serial}.key >>{serial}.pem"
-        ))
-        .await?;
+        let script = format!(
+            r#"SUBJECT={subject} issue {serial} ca "$EC" {extension} -set_serial {serial} -days {days}
+            cat {serial}.crt {serial}.key >{serial}.pem"#
+        );
+        certificates::make(&self.dir, &script).await?;
         Ok(Credential { pem: self.dir.join(format!("{serial}.pem")), authority: self.authority() })
-    }
-
-    async fn run(&self, script: &str) -> Result<String> {
-        sh(format!("cd {}; {script}", quote(&self.dir.to_string_lossy()))).await
     }
 }
 

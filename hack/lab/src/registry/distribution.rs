@@ -9,6 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
 
 use super::{PASSWORD, USER, split_tag};
+use crate::certificates;
 use crate::image::Artifact;
 use crate::node::Node;
 use crate::process::{quote, sh};
@@ -57,7 +58,7 @@ impl Distribution {
         let url = format!("{}://{address}", if security == Security::Plain { "http" } else { "https" });
         let mut hosts = format!("server = \"{url}\"\n");
         if security != Security::Plain {
-            sh(format!("cd {}\n{CERTIFICATES}", quote(&dir.to_string_lossy()))).await?;
+            certificates::make(&dir, CERTIFICATES).await?;
             let own = dir.join(if security == Security::SelfSigned { "ca" } else { "server" });
             config["http"]["tls"] = json!({"certificate": own.with_extension("crt"), "key": own.with_extension("key")});
             hosts += &format!("ca = {}\n", json!(dir.join("ca.crt")));
@@ -121,9 +122,9 @@ impl Distribution {
 }
 
 const CERTIFICATES: &str = r#"
-make() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -addext subjectAltName=IP:127.0.0.1 "$@"; }
-leaf() { make -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE "$@"; }
-make -subj /CN=authority -keyout ca.key -out ca.crt
-leaf -subj /CN=server -keyout server.key -out server.crt
-leaf -subj /CN=client -keyout client.key -out client.cert
+SAN=subjectAltName=IP:127.0.0.1
+self_signed ca -addext $SAN
+issue server ca "$EC" $SAN
+issue client ca "$EC" basicConstraints=CA:FALSE
+mv client.crt client.cert
 "#;
