@@ -2,6 +2,7 @@
 
 use belay_lab::api::{ContainerState, LinuxContainerResources, PodSandboxConfig};
 use belay_lab::prelude::*;
+use belay_lab::rig::{Rig, idle};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scenario {
@@ -39,7 +40,6 @@ impl Scenario {
 pub struct Stage {
     pub scenario: Scenario,
     pub pod: PodSandboxConfig,
-    busybox: String,
     /// Busybox with two layers more.
     app: String,
 }
@@ -66,16 +66,12 @@ impl Stage {
             "/etc/cdi/lab.json",
             json!({"cdiVersion": "0.6.0", "kind": "lab.test/gpu", "devices": [device]}).to_string(),
         )?;
-        let registry = Registry::start(node).await?;
-        let base = Image::busybox()?;
-        let busybox = registry.push("busybox", &base.build());
-        let app = base.layer(Layer::default().file("one", "1").gzip()).layer(Layer::default().file("two", "2"));
-        let app = registry.push("app", &app.build());
-        belay.pull(&busybox).await?;
-        belay.mark_baseline().await?;
+        let rig = Rig::new(node, belay).await?;
+        let app = Image::busybox()?.layer(Layer::default().file("one", "1").gzip());
+        let app = rig.registry.push("app", &app.layer(Layer::default().file("two", "2")).build());
         // A shared PID namespace brings the most steps.
         let pod = if scenario.pulls() { pod("web").host_network() } else { pod("web").shared_pid() };
-        Ok((Self { scenario, pod, busybox, app }, belay))
+        Ok((Self { scenario, pod, app }, rig.belay))
     }
 
     pub fn restarts(&self) -> bool {
@@ -89,12 +85,12 @@ impl Stage {
             start.sandbox = belay.run(&self.pod).await?;
         }
         if !matches!(self.scenario, Scenario::Create | Scenario::Launch | Scenario::Defer) && !self.scenario.pulls() {
-            start.container = belay.launch(&start.sandbox, &self.pod, &container("app", &self.busybox)).await?;
+            start.container = belay.launch(&start.sandbox, &self.pod, &idle("app")).await?;
         }
         match self.scenario {
             Scenario::Repull => drop(belay.pull(&self.app).await?),
             Scenario::Resize => {
-                let later = container("later", &self.busybox);
+                let later = idle("later");
                 start.unstarted = belay.create_container(&start.sandbox, &self.pod, &later).await?;
             }
             Scenario::Recovery => {
@@ -115,7 +111,7 @@ impl Stage {
             Scenario::Create => drop(cri.run(&self.pod).await?),
             Scenario::Launch => {
                 // These bring the most steps. The volume is relabelled where the host has SELinux.
-                let config = container("app", &self.busybox).mount(node.dir.join("volume"), "/volume").with(|config| {
+                let config = idle("app").mount(node.dir.join("volume"), "/volume").with(|config| {
                     config.mounts[0].selinux_relabel = true;
                     config.cdi_devices.push(api::CdiDevice { name: "lab.test/gpu=0".into() });
                 });

@@ -103,7 +103,7 @@ fn stopping_the_pod_ends_an_attach() {
         let id = pod.launch("echo", ECHO, |container| container.stdin = true).await?;
         let mut client = pod.attach(V5, &id, PIPES).await?;
         converse(&mut client, "one").await?;
-        pod.belay.stop(&pod.pod).await?;
+        pod.belay.stop(&pod.pod.id).await?;
         assert_eq!(client.outcome().await.exit_code(), Some(0));
         Ok(())
     });

@@ -157,7 +157,7 @@ fn stopping_the_pod_ends_an_exec_and_waits_for_no_client() {
         written_until_stalled(process("dd").await?.pid).await?;
         let mut reading = pod.exec(SPDY, "echo up; sleep 9999", OUTPUT).await?;
         reading.expect(STDOUT, "up\n").await?;
-        pod.belay.stop(&pod.pod).await?;
+        pod.belay.stop(&pod.pod.id).await?;
         assert_eq!(reading.outcome().await.exit_code(), Some(137));
         // The census counts the daemon's sockets, and the stalled client is still here.
         pod.belay.sweep_clean().await

@@ -3,6 +3,7 @@
 use belay_lab::prelude::*;
 use belay_lab::process::Process;
 use belay_lab::request::owned;
+use belay_lab::rig::{Pod, Rig, idle};
 use tonic::Status;
 
 use crate::client::*;
@@ -13,9 +14,7 @@ pub const TERMINAL: &[u32] = &[STDIN, STDOUT, STATUS, RESIZE];
 
 pub struct Fixture {
     pub belay: Daemon,
-    pub image: String,
-    pub config: api::PodSandboxConfig,
-    pub pod: String,
+    pub pod: Pod,
     pub container: String,
 }
 
@@ -32,18 +31,18 @@ impl Fixture {
         Self::on(node.belay().await?, node, config).await
     }
 
-    pub async fn on(mut belay: Daemon, node: &Node, config: api::PodSandboxConfig) -> Result<Self> {
-        let image = belay.pull_busybox(node).await?;
-        let pod = belay.run(&config).await?;
-        let container = belay.launch(&pod, &config, &container("idle", &image)).await?;
+    pub async fn on(belay: Daemon, node: &Node, config: api::PodSandboxConfig) -> Result<Self> {
+        let rig = Rig::new(node, belay).await?;
+        let pod = rig.pod_of(config).await?;
+        let container = pod.launch(&idle("idle")).await?;
         // From here on the container stands still, so a census can be trusted.
         process("sleep").await?;
-        Ok(Self { belay, image, config, pod, container })
+        Ok(Self { belay: rig.belay, pod, container })
     }
 
     /// Starts another container in the pod.
     pub async fn launch(&self, name: &str, script: &str, change: fn(&mut api::ContainerConfig)) -> Result<String> {
-        self.belay.launch(&self.pod, &self.config, &container(name, &self.image).shell(script).with(change)).await
+        self.pod.launch(&idle(name).shell(script).with(change)).await
     }
 
     pub async fn exec_url(&self, command: &[&str], channels: &[u32]) -> Result<String, Status> {
@@ -61,7 +60,7 @@ impl Fixture {
     }
 
     pub async fn forward_url(&self, ports: &[i32]) -> Result<String, Status> {
-        let request = api::PortForwardRequest { pod_sandbox_id: self.pod.clone(), port: ports.into() };
+        let request = api::PortForwardRequest { pod_sandbox_id: self.pod.id.clone(), port: ports.into() };
         Ok(self.belay.runtime().port_forward(request).await?.into_inner().url)
     }
 

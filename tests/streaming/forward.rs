@@ -116,7 +116,7 @@ fn a_reset_a_hang_up_and_a_pod_stop_each_close_the_connection() {
         let mut client = served.pod.forward(TUNNEL).await?;
         let _ = client.forward(0, served.port).await?;
         let mut stopped = served.accept().await?;
-        served.pod.belay.stop(&served.pod.pod).await?;
+        served.pod.belay.stop(&served.pod.pod.id).await?;
         read_all(&mut stopped).await?;
         client.closed().await;
         Ok(())
@@ -211,6 +211,6 @@ fn streams_leave_descriptors_for_probes_and_stops() {
         let refusal = client.rest(data - 1).await;
         assert!(refusal.contains("an eighth of belay's limit of 128 open files"), "{refusal}");
         assert_eq!(belay.shell_in(&served.pod.container, "echo alive").await?, "alive");
-        Ok(belay.stop(&served.pod.pod).await?)
+        Ok(belay.stop(&served.pod.pod.id).await?)
     });
 }

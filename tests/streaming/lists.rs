@@ -1,6 +1,7 @@
 //! The calls that CRI 1.36 added.
 
 use belay_lab::prelude::*;
+use belay_lab::rig::{Pod, idle};
 use futures_util::TryStreamExt;
 
 use crate::fixture::*;
@@ -48,9 +49,9 @@ fn a_node_with_more_records_than_one_reply_holds_can_be_cleaned_up() {
 #[test]
 fn each_streamed_list_honours_its_filter() {
     with_pod(async |fixture| {
-        let Fixture { belay, image, container: id, pod: pod_id, .. } = fixture;
+        let Fixture { belay, container: id, pod: Pod { id: pod_id, .. } } = fixture;
         let other = belay.run(&pod("db")).await?;
-        belay.launch(&other, &pod("db"), &container("main", image)).await?;
+        belay.launch(&other, &pod("db"), &idle("main")).await?;
 
         let filter = Some(api::PodSandboxFilter { id: pod_id.clone(), ..Default::default() });
         let pods = streamed!(belay.runtime(), stream_pod_sandboxes(api::StreamPodSandboxesRequest { filter }) => pod_sandboxes);
@@ -86,7 +87,7 @@ fn a_pods_new_resources_are_acknowledged() {
                 api::UpdatePodSandboxResourcesRequest { pod_sandbox_id: id.into(), resources, overhead: None };
             pod.belay.runtime().update_pod_sandbox_resources(request).await
         };
-        update(&pod.pod).await?;
+        update(&pod.pod.id).await?;
         update("nobody").await.refused(Code::NotFound, &["nobody"]).map(drop)
     });
 }

@@ -16,7 +16,7 @@ fn a_call_that_cannot_work_gets_no_url() {
         pod.exec_url(&["true"], &[STDERR, RESIZE]).await.refused(Code::InvalidArgument, &["stderr"])?;
         pod.forward_url(&[65536]).await.refused(Code::InvalidArgument, &["65536"])?;
         pod.attach_url("nobody", OUTPUT).await.refused(Code::NotFound, &["nobody"])?;
-        pod.belay.stop(&pod.pod).await?;
+        pod.belay.stop(&pod.pod.id).await?;
         pod.exec_url(&["true"], OUTPUT).await.refused(Code::FailedPrecondition, &[])?;
         pod.attach_url(&pod.container, OUTPUT).await.refused(Code::FailedPrecondition, &[])?;
         pod.forward_url(&[80]).await.refused(Code::FailedPrecondition, &[]).map(drop)

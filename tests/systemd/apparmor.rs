@@ -3,8 +3,7 @@
 use belay_lab::api::security_profile::ProfileType;
 use belay_lab::api::{ContainerConfig, SecurityProfile};
 use belay_lab::prelude::*;
-
-use crate::Stage;
+use belay_lab::rig::idle;
 
 in_the_vm!(belay_lab::harness::on_node: the_default_profile_confines_and_is_loaded_again, a_local_profile_is_applied_or_refused, a_stop_ends_a_parser_that_hangs);
 
@@ -22,34 +21,36 @@ fn profile(kind: ProfileType, name: &str) -> impl FnOnce(&mut ContainerConfig) {
 async fn the_default_profile_confines_and_is_loaded_again(node: &Node) -> Result<()> {
     const MOUNT: &str = "mount -t tmpfs tmpfs /tmp 2>/dev/null && echo mounted || echo denied";
     const CONFINED: &str = "belay-default (enforce) / belay-default (enforce)";
-    let stage = Stage::new(node, "crun").await?;
-    let unspecified = stage.launch("unspecified", |_| {}).await?;
-    assert_eq!(stage.belay.shell_in(&unspecified, LABELS).await?, CONFINED);
-    stage.belay.stop_container(&unspecified, 600).await?;
-    assert_eq!(stage.belay.exited(&unspecified).await?.exit_code, 0, "the profile lets SIGTERM in");
+    let rig = crate::start(node, "crun").await?;
+    let web = rig.pod().await?;
+    let unspecified = web.launch(&idle("unspecified")).await?;
+    assert_eq!(rig.belay.shell_in(&unspecified, LABELS).await?, CONFINED);
+    rig.belay.stop_container(&unspecified, 600).await?;
+    assert_eq!(rig.belay.exited(&unspecified).await?.exit_code, 0, "the profile lets SIGTERM in");
 
     sh("printf belay-default >/sys/kernel/security/apparmor/.remove").await?;
-    let default = stage.launch("default", profile(ProfileType::RuntimeDefault, "")).await?;
-    assert_eq!(stage.belay.shell_in(&default, &format!("{LABELS}; {MOUNT}")).await?, format!("{CONFINED}\ndenied"));
+    let default = web.launch(&idle("default").with(profile(ProfileType::RuntimeDefault, ""))).await?;
+    assert_eq!(rig.belay.shell_in(&default, &format!("{LABELS}; {MOUNT}")).await?, format!("{CONFINED}\ndenied"));
 
-    let free = stage.launch("free", profile(ProfileType::Unconfined, "")).await?;
-    assert_eq!(stage.belay.shell_in(&free, &format!("{LABELS}; {MOUNT}")).await?, "unconfined / unconfined\nmounted");
-    stage.end().await
+    let free = web.launch(&idle("free").with(profile(ProfileType::Unconfined, ""))).await?;
+    assert_eq!(rig.belay.shell_in(&free, &format!("{LABELS}; {MOUNT}")).await?, "unconfined / unconfined\nmounted");
+    crate::end(rig).await
 }
 
 async fn a_local_profile_is_applied_or_refused(node: &Node) -> Result<()> {
-    let stage = Stage::new(node, "runc").await?;
-    let config = container("app", &stage.image).with(profile(ProfileType::Localhost, "lab-absent"));
-    let create = stage.belay.create_container(&stage.pod_id, &stage.pod, &config).await;
+    let rig = crate::start(node, "runc").await?;
+    let web = rig.pod().await?;
+    let config = idle("app").with(profile(ProfileType::Localhost, "lab-absent"));
+    let create = web.create(&config).await;
     create.refused(Code::FailedPrecondition, &["lab-absent", "not loaded"])?;
 
     let text = "profile lab-local flags=(attach_disconnected) { file, signal, deny /tmp/secret w, }";
     sh(format!("apparmor_parser --replace <<<'{text}'")).await?;
-    let id = stage.launch("app", profile(ProfileType::Localhost, "lab-local")).await?;
+    let id = web.launch(&idle("app").with(profile(ProfileType::Localhost, "lab-local"))).await?;
     let said =
-        stage.belay.shell_in(&id, &format!("{LABELS}; touch /tmp/open /tmp/secret 2>/dev/null || ls /tmp")).await?;
+        rig.belay.shell_in(&id, &format!("{LABELS}; touch /tmp/open /tmp/secret 2>/dev/null || ls /tmp")).await?;
     assert_eq!(said, "lab-local (enforce) / lab-local (enforce)\nopen");
-    stage.end().await
+    crate::end(rig).await
 }
 
 async fn a_stop_ends_a_parser_that_hangs(node: &Node) -> Result<()> {

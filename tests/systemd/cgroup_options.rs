@@ -1,8 +1,7 @@
 //! A privileged container shares the node's cgroup namespace, in which a new mount of cgroup2 would set its options.
 
 use belay_lab::prelude::*;
-
-use crate::Stage;
+use belay_lab::rig::idle;
 
 in_the_vm!(belay_lab::harness::on_node: they_outlast_a_privileged_container_of_crun, they_outlast_a_privileged_container_of_runc);
 
@@ -21,10 +20,9 @@ async fn options_stay(node: &Node, oci_runtime: &str) -> Result<()> {
     let before = options().await?;
     ensure!(before.contains("nsdelegate"), "there is no option to lose: {before}");
 
-    let mut stage = Stage::new(node, oci_runtime).await?;
-    stage.pod = pod("admin").host_network().with(|pod| pod.security().privileged = true);
-    stage.pod_id = stage.belay.run(&stage.pod).await?;
-    stage.launch("app", |config| config.security().privileged = true).await?;
+    let rig = crate::start(node, oci_runtime).await?;
+    let web = rig.pod_of(pod("admin").host_network().with(|pod| pod.security().privileged = true)).await?;
+    web.launch(&idle("app").with(|config| config.security().privileged = true)).await?;
     assert_eq!(options().await?, before);
-    stage.end().await
+    crate::end(rig).await
 }

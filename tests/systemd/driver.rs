@@ -3,8 +3,9 @@
 use belay_lab::api::{CgroupDriver, RuntimeConfigRequest};
 use belay_lab::cgroup;
 use belay_lab::prelude::*;
+use belay_lab::rig::idle;
 
-use crate::{Stage, no_units_left};
+use crate::no_units_left;
 
 in_the_vm!(belay_lab::harness::on_node:
     kubelet_is_told_the_driver_and_a_parent_of_the_other_form_is_refused,
@@ -48,37 +49,39 @@ async fn a_slice_that_kubelet_stops_aborts_the_create_and_is_not_brought_back(no
 }
 
 async fn a_container_gets_a_scope_and_only_slices_that_belay_started_are_stopped(node: &Node) -> Result<()> {
-    let mut stage = Stage::new(node, "crun").await?;
-    let id = stage.launch("app", |_| {}).await?;
+    let mut rig = crate::start(node, "crun").await?;
+    let web = rig.pod().await?;
+    let id = web.launch(&idle("app")).await?;
     let scope = sh(format!("systemctl show --value -p ControlGroup crio-{id}.scope")).await?;
     assert_eq!(scope, format!("/lab.slice/lab-web.slice/crio-{id}.scope"));
-    stage.belay.crash().await?;
-    stage.belay.sweep_clean().await?;
+    rig.belay.crash().await?;
+    rig.belay.sweep_clean().await?;
     no_units_left().await?;
 
     sh("systemctl start lab-web.slice").await?;
-    stage.pod_id = stage.belay.run(&stage.pod).await?;
-    stage.launch("app", |_| {}).await?;
-    stage.belay.sweep_clean().await?;
+    let web = rig.pod().await?;
+    web.launch(&idle("app")).await?;
+    rig.belay.sweep_clean().await?;
     sh("systemctl is-active lab-web.slice && systemctl stop lab.slice").await?;
     no_units_left().await
 }
 
 async fn a_start_that_is_cut_short_leaves_no_scope(node: &Node) -> Result<()> {
     for runtime in ["crun", "runc"] {
-        let mut stage = Stage::new(node, &node.wrap_oci_runtime(runtime)?.to_string_lossy()).await?;
-        let id = stage.belay.create_container(&stage.pod_id, &stage.pod, &container("app", &stage.image)).await?;
+        let mut rig = crate::start(node, &node.wrap_oci_runtime(runtime)?.to_string_lossy()).await?;
+        let web = rig.pod().await?;
+        let id = web.create(&idle("app")).await?;
         let mut created = node.oci.hold("create:after");
-        let start = stage.belay.start_container(&id);
+        let start = rig.belay.start_container(&id);
         created.reached().await?;
         sh(format!("systemctl is-active crio-{id}.scope")).await?;
         // With no help from the OCI runtime.
         let _delete = node.oci.fail("delete:before", "out of order");
-        stage.belay.remove(&stage.pod_id).await?;
+        rig.belay.remove(&web.id).await?;
         start.await.failed(&[])?;
-        stage.belay.clean().await?;
+        rig.belay.clean().await?;
         no_units_left().await?;
-        stage.belay.terminate().await?;
+        rig.belay.terminate().await?;
     }
     Ok(())
 }

@@ -6,8 +6,7 @@ use belay_lab::api::{ContainerStatsRequest, LinuxContainerResources};
 use belay_lab::cgroup;
 use belay_lab::prelude::*;
 use belay_lab::request::owned;
-
-use crate::Stage;
+use belay_lab::rig::{Rig, idle};
 
 in_the_vm!(belay_lab::harness::on_node:
     limits_hold_with_crun_on_v2,
@@ -23,27 +22,27 @@ const MIB: i64 = 1 << 20;
 const GREEDY: [&str; 5] = ["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"];
 
 async fn limits_hold_with_crun_on_v2(node: &Node) -> Result<()> {
-    limits_hold(Stage::new(node, "crun").await?).await
+    limits_hold(crate::start(node, "crun").await?).await
 }
 
 async fn limits_hold_with_runc_on_v2(node: &Node) -> Result<()> {
-    limits_hold(Stage::new(node, "runc").await?).await
+    limits_hold(crate::start(node, "runc").await?).await
 }
 
 async fn a_reload_keeps_limits_and_device_rules_with_crun(node: &Node) -> Result<()> {
-    a_reload_keeps_limits_and_device_rules(Stage::new(node, "crun").await?).await
+    a_reload_keeps_limits_and_device_rules(crate::start(node, "crun").await?).await
 }
 
 async fn a_reload_keeps_limits_and_device_rules_with_runc(node: &Node) -> Result<()> {
-    a_reload_keeps_limits_and_device_rules(Stage::new(node, "runc").await?).await
+    a_reload_keeps_limits_and_device_rules(crate::start(node, "runc").await?).await
 }
 
 async fn oom_kills_are_seen_with_crun(node: &Node) -> Result<()> {
-    oom_kills_are_seen(Stage::new(node, "crun").await?).await
+    oom_kills_are_seen(crate::start(node, "crun").await?).await
 }
 
 async fn oom_kills_are_seen_with_runc(node: &Node) -> Result<()> {
-    oom_kills_are_seen(Stage::new(node, "runc").await?).await
+    oom_kills_are_seen(crate::start(node, "runc").await?).await
 }
 
 fn resources(memory_mib: i64, swap_mib: i64, cpu_quota: i64) -> LinuxContainerResources {
@@ -69,18 +68,19 @@ async fn expect_limits(belay: &Cri, id: &str, memory_mib: i64, swap_mib: i64, cp
     Ok(())
 }
 
-async fn limits_hold(stage: Stage) -> Result<()> {
-    let id = stage.launch("app", |config| *config.resources() = resources(64, 32, 50_000)).await?;
-    assert_eq!(stage.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
-    expect_limits(&stage.belay, &id, 64, 32, 50_000).await?;
+async fn limits_hold(rig: Rig<'_>) -> Result<()> {
+    let web = rig.pod().await?;
+    let id = web.launch(&idle("app").with(|config| *config.resources() = resources(64, 32, 50_000))).await?;
+    assert_eq!(rig.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
+    expect_limits(&rig.belay, &id, 64, 32, 50_000).await?;
 
-    stage.belay.resize(&id, resources(128, 0, 20_000)).await?;
-    assert_eq!(stage.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
-    expect_limits(&stage.belay, &id, 128, 0, 20_000).await?;
+    rig.belay.resize(&id, resources(128, 0, 20_000)).await?;
+    assert_eq!(rig.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
+    expect_limits(&rig.belay, &id, 128, 0, 20_000).await?;
 
-    stage.belay.shell_in(&id, "until grep -q 'nr_throttled [1-9]' /sys/fs/cgroup/cpu.stat; do :; done").await?;
-    stage.belay.shell_in(&id, "dd if=/dev/zero of=/dev/shm/held bs=1M count=16 2>&1").await?;
-    let stats = stage.belay.runtime().container_stats(ContainerStatsRequest { container_id: id }).await?;
+    rig.belay.shell_in(&id, "until grep -q 'nr_throttled [1-9]' /sys/fs/cgroup/cpu.stat; do :; done").await?;
+    rig.belay.shell_in(&id, "dd if=/dev/zero of=/dev/shm/held bs=1M count=16 2>&1").await?;
+    let stats = rig.belay.runtime().container_stats(ContainerStatsRequest { container_id: id }).await?;
     let stats = stats.into_inner().stats.context("stats")?;
     let memory = stats.memory.context("memory")?;
     let cpu = stats.cpu.context("cpu")?;
@@ -89,10 +89,11 @@ async fn limits_hold(stage: Stage) -> Result<()> {
     assert_eq!(memory.available_bytes.context("available")?.value as i64, 128 * MIB - used);
     assert!(cpu.usage_core_nano_seconds.context("CPU time")?.value >= 20_000_000);
     assert_eq!(cpu.psi.is_some(), fs::exists("/sys/fs/cgroup/cpu.pressure")?);
-    stage.end().await
+    crate::end(rig).await
 }
 
-async fn a_reload_keeps_limits_and_device_rules(stage: Stage) -> Result<()> {
+async fn a_reload_keeps_limits_and_device_rules(rig: Rig<'_>) -> Result<()> {
+    let web = rig.pod().await?;
     // 1:11 is /dev/kmsg.
     const READ: &str = "mknod /dev/log$$ c 1 11; cd /sys/fs/cgroup
         echo $( (: >/dev/log$$) 2>&1 | grep -c 'not permitted'; nproc
@@ -100,59 +101,61 @@ async fn a_reload_keeps_limits_and_device_rules(stage: Stage) -> Result<()> {
     let all = std::thread::available_parallelism()?.to_string();
     for (name, cpus, count) in [("free", "", &*all), ("pinned", "0", "1")] {
         let limits = |mib, quota| LinuxContainerResources { cpuset_cpus: cpus.into(), ..resources(mib, 0, quota) };
-        let id = stage.launch(name, |config| *config.resources() = limits(64, 50_000)).await?;
+        let id = web.launch(&idle(name).with(|config| *config.resources() = limits(64, 50_000))).await?;
         let expect = async |mib: i64, quota: i64| {
             let expected = format!("1 {count} {} {quota}", mib * MIB);
-            assert_eq!(stage.belay.shell_in(&id, READ).await?, expected, "{name}");
+            assert_eq!(rig.belay.shell_in(&id, READ).await?, expected, "{name}");
             sh("systemctl daemon-reload").await?;
-            assert_eq!(stage.belay.shell_in(&id, READ).await?, expected, "{name}, after a reload");
+            assert_eq!(rig.belay.shell_in(&id, READ).await?, expected, "{name}, after a reload");
             Ok::<_, anyhow::Error>(())
         };
         expect(64, 50_000).await?;
         if cgroup::hierarchies().len() == 1 {
-            stage.belay.resize(&id, limits(128, 70_000)).await?;
+            rig.belay.resize(&id, limits(128, 70_000)).await?;
             expect(128, 70_000).await?;
         }
     }
-    stage.end().await
+    crate::end(rig).await
 }
 
 /// systemd removes a scope, and its count of OOM kills, as soon as it is empty.
-async fn oom_kills_are_seen(stage: Stage) -> Result<()> {
-    let bystander = stage.launch("bystander", |config| config.command = owned(&["sleep", "86400"])).await?;
+async fn oom_kills_are_seen(rig: Rig<'_>) -> Result<()> {
+    let web = rig.pod().await?;
+    let bystander = web.launch(&idle("bystander").with(|config| config.command = owned(&["sleep", "86400"]))).await?;
     for round in 0..8 {
         let limited = |config: &mut api::ContainerConfig| {
             (config.command, *config.resources()) = (owned(&GREEDY), resources(16, 0, 0));
         };
-        let status = stage.belay.exited(&stage.launch(&format!("greedy{round}"), limited).await?).await?;
+        let status = rig.belay.exited(&web.launch(&idle(&format!("greedy{round}")).with(limited)).await?).await?;
         assert_eq!((status.exit_code, &*status.reason), (137, "OOMKilled"));
     }
 
     // Without memory.oom.group only the greedy process dies. systemd's own policy would stop the whole scope.
     let alone = LinuxContainerResources { unified: Default::default(), ..resources(16, 0, 0) };
-    let id = stage.launch("survivor", |config| *config.resources() = alone).await?;
-    assert_eq!(stage.belay.shell_in(&id, &format!("{} || echo $?", GREEDY.join(" "))).await?, "137");
+    let id = web.launch(&idle("survivor").with(|config| *config.resources() = alone)).await?;
+    assert_eq!(rig.belay.shell_in(&id, &format!("{} || echo $?", GREEDY.join(" "))).await?, "137");
     sh(format!("systemctl is-active crio-{id}.scope")).await?;
-    stage.belay.shell_in(&id, "true").await?;
+    rig.belay.shell_in(&id, "true").await?;
 
-    stage.belay.stop_container(&bystander, 0).await?;
-    let status = stage.belay.exited(&bystander).await?;
+    rig.belay.stop_container(&bystander, 0).await?;
+    let status = rig.belay.exited(&bystander).await?;
     assert_eq!((status.exit_code, &*status.reason), (137, "Error"));
-    stage.end().await
+    crate::end(rig).await
 }
 
 async fn an_oom_kill_is_seen_though_its_scope_is_gone_before_the_start_returns(node: &Node) -> Result<()> {
-    let stage = Stage::new(node, &node.wrap_oci_runtime("crun")?.to_string_lossy()).await?;
-    let config = container("greedy", &stage.image).command(&GREEDY);
+    let rig = crate::start(node, &node.wrap_oci_runtime("crun")?.to_string_lossy()).await?;
+    let web = rig.pod().await?;
+    let config = idle("greedy").command(&GREEDY);
     let config = config.with(|config| *config.resources() = resources(16, 0, 0));
-    let id = stage.belay.create_container(&stage.pod_id, &stage.pod, &config).await?;
+    let id = web.create(&config).await?;
     let mut started = node.oci.hold("start:after");
-    let start = stage.belay.start_container(&id);
+    let start = rig.belay.start_container(&id);
     started.reached().await?;
     let scope = format!("/sys/fs/cgroup/{{,memory/}}lab.slice/lab-web.slice/crio-{id}.scope");
     eventually(async || sh(format!("for scope in {scope}; do test ! -e $scope; done")).await).await?;
     started.open();
     start.await?;
-    assert_eq!(stage.belay.exited(&id).await?.reason, "OOMKilled");
-    stage.end().await
+    assert_eq!(rig.belay.exited(&id).await?.reason, "OOMKilled");
+    crate::end(rig).await
 }

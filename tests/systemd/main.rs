@@ -22,33 +22,16 @@ mod limits;
 mod selinux;
 mod service;
 
-use belay_lab::api::{ContainerConfig, PodSandboxConfig};
 use belay_lab::prelude::*;
+use belay_lab::rig::Rig;
 
-/// A daemon with one pod on the host's network, and the busybox image.
-struct Stage {
-    belay: Daemon,
-    image: String,
-    pod: PodSandboxConfig,
-    pod_id: String,
+async fn start<'a>(node: &'a Node, oci_runtime: &str) -> Result<Rig<'a>> {
+    Rig::new(node, node.launcher().oci_runtime(oci_runtime).start().await?).await
 }
 
-impl Stage {
-    async fn new(node: &Node, oci_runtime: &str) -> Result<Self> {
-        let mut belay = node.launcher().oci_runtime(oci_runtime).start().await?;
-        let image = belay.pull_busybox(node).await?;
-        let pod = pod("web").host_network();
-        Ok(Self { pod_id: belay.run(&pod).await?, belay, image, pod })
-    }
-
-    async fn launch(&self, name: &str, change: impl FnOnce(&mut ContainerConfig)) -> Result<String> {
-        self.belay.launch(&self.pod_id, &self.pod, &container(name, &self.image).with(change)).await
-    }
-
-    async fn end(self) -> Result<()> {
-        self.belay.sweep_clean().await?;
-        no_units_left().await
-    }
+async fn end(rig: Rig<'_>) -> Result<()> {
+    rig.belay.sweep_clean().await?;
+    no_units_left().await
 }
 
 /// The census sees cgroups. A unit can outlast its cgroup, as a failed scope does.

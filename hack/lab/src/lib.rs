@@ -18,6 +18,7 @@ pub mod node;
 pub mod process;
 pub mod registry;
 pub mod request;
+pub mod rig;
 pub mod terminal;
 pub mod wait;
 
