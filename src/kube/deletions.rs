@@ -1,12 +1,13 @@
 //! Proof that a pod is no longer wanted, from wherever that pod came. No verdict is kept from one call to the next, since
 //! a deleted pod can come back with its UID.
 
-use std::collections::VecDeque;
 use std::future::pending;
+use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use lru::LruCache;
 use tokio::time::{sleep, timeout};
 
 use super::kubeconfig::Access;
@@ -22,18 +23,18 @@ use crate::pod::sandbox::Action;
 const SLOW: Duration = Duration::from_secs(1);
 /// How long the call that follows an abort waits for new proof before it begins.
 const RECHECK: Duration = Duration::from_secs(3);
-const PODS_KEPT: usize = 256;
+const PODS_KEPT: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 pub struct Deletions {
     watch: Option<Arc<Watch>>,
     manifests: Option<Manifests>,
-    /// The pods whose last call found them deleted, newest first.
-    aborted: Mutex<VecDeque<PodRef>>,
+    /// The pods whose last call found them deleted.
+    aborted: Mutex<LruCache<PodRef, ()>>,
 }
 
 impl Deletions {
     pub fn new(access: Option<Access>, manifests: Option<Manifests>) -> Self {
-        Self { watch: access.map(Watch::new), manifests, aborted: Mutex::default() }
+        Self { watch: access.map(Watch::new), manifests, aborted: Mutex::new(LruCache::sparse(PODS_KEPT)) }
     }
 
     /// Returns a future that resolves on proof that the pod is no longer wanted, or else the cause for which the call
@@ -42,7 +43,7 @@ impl Deletions {
     /// After an abort kubelet goes on to the pod's next container, which must not start without the one before it.
     pub async fn admit(self: &Arc<Self>, pod: &PodRef, action: Option<&Action>) -> Result<Unwanted, Cause> {
         // A container that has started always gets its hook.
-        let follows_abort = !matches!(action, Some(Action::PostStart(_))) && self.take_aborted(pod);
+        let follows_abort = !matches!(action, Some(Action::PostStart(_))) && lock(&self.aborted).pop(pod).is_some();
         let delay = if follows_abort { Duration::ZERO } else { SLOW };
         let unwanted = self.clone().wait_for_deletion(pod.clone(), action.cloned(), delay).boxed().shared();
         if follows_abort && let Ok(cause) = timeout(RECHECK, unwanted.clone()).await {
@@ -64,16 +65,8 @@ impl Deletions {
         };
         // A manifest that has dropped an image says nothing about the pod's other calls.
         if cause != Cause::ManifestChanged {
-            let mut aborted = lock(&self.aborted);
-            aborted.retain(|other| *other != pod);
-            aborted.truncate(PODS_KEPT - 1);
-            aborted.push_front(pod);
+            lock(&self.aborted).put(pod, ());
         }
         cause
-    }
-
-    fn take_aborted(&self, pod: &PodRef) -> bool {
-        let mut aborted = lock(&self.aborted);
-        aborted.iter().position(|other| other == pod).and_then(|position| aborted.remove(position)).is_some()
     }
 }

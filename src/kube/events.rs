@@ -1,9 +1,10 @@
 //! Events on pods and on the node, for `kubectl describe`. Posting one only queues it, so no call waits on the API server.
 
-use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use lru::LruCache;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
@@ -25,9 +26,9 @@ const PAUSE: Duration = Duration::from_millis(20);
 const TRIES: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// How many series are remembered. One that has been forgotten starts a new Event.
-const SERIES_KEPT: usize = 512;
+const SERIES_KEPT: NonZeroUsize = NonZeroUsize::new(512).unwrap();
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reason {
     Waiting,
     Aborted,
@@ -107,7 +108,6 @@ impl Events {
 
 /// The reports of one reason about one pod, or the node. They share an Event, which has their count and the latest message.
 struct Series {
-    uid: String,
     reason: Reason,
     first_at: Timestamp,
     count: u32,
@@ -153,30 +153,28 @@ impl Series {
     }
 }
 
-/// Most recently used first.
-#[derive(Default)]
-struct AllSeries(VecDeque<Series>);
+/// By the pod's UID and the reason.
+struct AllSeries(LruCache<(String, Reason), Series>);
 
 impl AllSeries {
+    fn new() -> Self {
+        Self(LruCache::sparse(SERIES_KEPT))
+    }
+
     fn of(&mut self, report: &Report) -> &mut Series {
-        let position = self.0.iter().position(|one| one.uid == report.uid() && one.reason == report.reason);
-        let series = position.and_then(|position| self.0.remove(position)).unwrap_or_else(|| Series {
-            uid: report.uid().into(),
+        self.0.get_or_insert_mut((report.uid().into(), report.reason), || Series {
             reason: report.reason,
             first_at: report.at,
             count: 0,
             has_been_sent: false,
             refilled_at: Instant::now(),
-        });
-        self.0.truncate(SERIES_KEPT - 1);
-        self.0.push_front(series);
-        &mut self.0[0]
+        })
     }
 }
 
 async fn send_all(access: Access, mut reports: mpsc::Receiver<Report>) {
     let fault_log = FaultLog::new("posting Events", "kubectl does not show what pods wait for");
-    let mut all = AllSeries::default();
+    let mut all = AllSeries::new();
     let mut server = None;
     while let Some(report) = reports.recv().await {
         let series = all.of(&report);
@@ -221,7 +219,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_pod_gets_a_burst_and_then_one_event_in_five_minutes() {
-        let mut all = AllSeries::default();
+        let mut all = AllSeries::new();
         let mut sent_of_100 = |uid, reason| (0..100).filter(|_| all.of(&report(uid, reason)).admit()).count();
         assert_eq!(sent_of_100("a", Reason::FailedCniDel), 25);
         assert_eq!(sent_of_100("a", Reason::Aborted), 25);

@@ -13,7 +13,7 @@ use super::pod::PodRef;
 use super::server::{Event, Lookup, Metadata, Server};
 use super::watch::Watch;
 use crate::base::error::{Context, Result};
-use crate::base::id::random;
+use crate::base::retry::{Backoff, jittered};
 use crate::{bail, ensure, format_err};
 
 /// A watch is replaced after this long, so that a dead connection can hide a deletion only for this long.
@@ -22,16 +22,15 @@ const WATCH_TIMEOUT: Duration = Duration::from_secs(60);
 const WATCH_TIMEOUT_IN_DOUBT: Duration = Duration::from_secs(10);
 /// A watch counts as working only after this long, so that one which keeps failing at once is logged only once.
 const STEADY: Duration = Duration::from_secs(2);
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+const BACKOFF: Backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_millis(6400) };
 
 pub async fn run(watch: Arc<Watch>) {
-    let mut follower = Follower { watch: &watch, seen: HashSet::new(), pause: FIRST_PAUSE };
+    let mut follower = Follower { watch: &watch, seen: HashSet::new(), failures: 0 };
     loop {
         let Err(problem) = follower.follow().await;
         watch.fault_log.report(&problem);
-        sleep(jittered(follower.pause)).await;
-        follower.pause = (follower.pause * 2).min(LONGEST_PAUSE);
+        follower.failures += 1;
+        sleep(jittered(BACKOFF.pause(follower.failures))).await;
     }
 }
 
@@ -40,7 +39,8 @@ struct Follower<'a> {
     /// The UIDs that this round has found alive, or is in doubt about. Any other pod takes a new list, since a watch may
     /// lag.
     seen: HashSet<String>,
-    pause: Duration,
+    /// Since a watch last worked.
+    failures: u32,
 }
 
 impl Follower<'_> {
@@ -99,7 +99,7 @@ impl Follower<'_> {
                 () = self.watch.pod_added.notified() => {}
                 () = sleep_until(opened + STEADY), if is_unproven => {
                     is_unproven = false;
-                    self.pause = FIRST_PAUSE;
+                    self.failures = 0;
                     self.watch.fault_log.clear();
                 }
                 () = sleep_until(opened + timeout) => break,
@@ -157,10 +157,4 @@ async fn confirm_absence(server: &Server, missing: &PodRef) -> Result<()> {
         "cannot tell whether a missing pod was deleted: no kubelet reports to this cluster as node {node:?}"
     );
     Ok(())
-}
-
-/// Keeps the nodes of a cluster from all returning to a restarted API server at once.
-fn jittered(pause: Duration) -> Duration {
-    let [share] = random().unwrap_or_default();
-    pause / 2 + pause * u32::from(share) / 512
 }

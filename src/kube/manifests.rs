@@ -3,12 +3,14 @@
 //! Only kubelet can tell whether an edit makes another pod. So just two facts count: the manifest is gone, or it no
 //! longer names the image being pulled. The directory is read only during a static pod's call.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::future::pending;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use lru::LruCache;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
@@ -27,13 +29,13 @@ const SETTLE: Duration = Duration::from_millis(500);
 /// kubelet lists the directory every 20 s, so by then it has seen a change that inotify did not report.
 const RELIST: Duration = Duration::from_secs(25);
 const FILE_LIMIT: u64 = 1 << 20;
-const PODS_KEPT: usize = 256;
+const PODS_KEPT: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 pub struct Manifests {
     path: PathBuf,
     node_name: String,
-    /// Most recently used first. The lock is held while the directory is read, so a dead mount takes one thread.
-    pods: Arc<Mutex<VecDeque<StaticPod>>>,
+    /// The lock is held while the directory is read, so a dead mount takes one thread.
+    pods: Arc<Mutex<LruCache<PodRef, StaticPod>>>,
 }
 
 /// What the calls of one pod have found.
@@ -60,7 +62,7 @@ type Files = Vec<(PathBuf, Option<Manifest>)>;
 
 impl Manifests {
     pub fn new(path: PathBuf, node_name: String) -> Self {
-        Self { path, node_name, pods: Arc::default() }
+        Self { path, node_name, pods: Arc::new(Mutex::new(LruCache::sparse(PODS_KEPT))) }
     }
 
     /// Resolves once one of the two facts has lasted long enough, but not before `delay`.
@@ -75,8 +77,9 @@ impl Manifests {
             match self.look(pod, &action).await {
                 Ok(Some((cause, must_last))) => {
                     if since.get_or_insert_with(Instant::now).elapsed() >= must_last && began.elapsed() >= delay {
-                        let mut pods = self.pods.lock().await;
-                        pods.iter_mut().filter(|one| one.pod == *pod).for_each(|one| one.aborts.push(action.clone()));
+                        if let Some(known) = self.pods.lock().await.get_mut(pod) {
+                            known.aborts.push(action);
+                        }
                         return cause;
                     }
                 }
@@ -92,11 +95,8 @@ impl Manifests {
         let mut pods = self.pods.clone().lock_owned().await;
         blocking(move || {
             let files = read_files(&path)?;
-            let known = pods.iter().position(|one| one.pod == pod).and_then(|position| pods.remove(position));
-            pods.truncate(PODS_KEPT - 1);
-            let is_new = known.is_none();
-            pods.push_front(known.unwrap_or_else(|| StaticPod::new(pod)));
-            let pod = &mut pods[0];
+            let is_new = !pods.contains(&pod);
+            let pod = pods.get_or_insert_mut(pod.clone(), || StaticPod::new(pod));
             let cause = pod.compare(&files, &node_name, &action);
             // The manifest may have gone just before the pod's first call.
             if is_new && !pod.is_from_directory {

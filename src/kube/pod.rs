@@ -2,7 +2,7 @@
 
 use crate::base::api::{PodSandboxConfig, PodSandboxMetadata};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PodRef {
     pub(super) namespace: String,
     pub(super) name: String,
@@ -11,7 +11,7 @@ pub struct PodRef {
 }
 
 /// Where kubelet got the pod from.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Source {
     ApiServer,
     /// A static pod's manifest, and when kubelet first read it. One that is put back has the same UID, but another time.
