@@ -1,4 +1,4 @@
-//! Short storms, and the named races of hack/race. docs/race.md has the long ones.
+//! Short storms, and the named races of hack/race. docs/development/race.md has the long ones.
 
 use belay_lab::prelude::*;
 use belay_lab::wait::time_limit;

@@ -1,5 +1,5 @@
 //! The fixture of belay's black-box tests: a throwaway node with a daemon, plugins, registries and a cluster on it.
-//! docs/testing.md shows how the parts fit.
+//! docs/development/testing.md shows how the parts fit.
 
 pub mod census;
 pub mod certificates;

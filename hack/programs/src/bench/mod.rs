@@ -1,4 +1,4 @@
-//! hack/bench: belay against the floor and against other runtimes. docs/performance.md has the method.
+//! hack/bench: belay against the floor and against other runtimes. docs/development/performance.md has the method.
 
 mod chart;
 mod first_instruction;

@@ -1,4 +1,4 @@
-//! hack/e2e: Kubernetes' own node tests, on a whole one-node cluster. docs/e2e.md gives the reasons for its care.
+//! hack/e2e: Kubernetes' own node tests, on a whole one-node cluster. docs/development/e2e.md has its precautions.
 
 mod images;
 mod journal;
