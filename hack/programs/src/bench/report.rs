@@ -48,11 +48,7 @@ impl Line {
         let others = figures.iter().filter(|(column, _)| **column != Column::Belay);
         let ratios: BTreeMap<_, _> =
             others.filter_map(|(column, figure)| Some((*column, belay? / figure.median))).collect();
-        let judge = |target: &Target| match target {
-            Target::Times(factor, column) => Some(ratios.get(column)? <= factor),
-            Target::Ahead(column) => Some(*ratios.get(column)? < 1.0),
-            Target::AtMost(limit) => Some(belay? <= *limit),
-        };
+        let judge = |target: &Target| ratios.get(&target.column).map(|ratio| *ratio <= target.factor);
         let verdicts: Vec<_> = targets.iter().map(judge).collect();
         let is_missed = verdicts.contains(&Some(false));
         let met = (is_missed || !(verdicts.is_empty() || verdicts.contains(&None))).then_some(!is_missed);
@@ -67,11 +63,7 @@ impl Line {
             None => String::new(),
         };
         let ratio = |column: &Column| self.ratios.get(column).map_or("?".into(), |ratio| round(*ratio));
-        let target = |target: &Target| match target {
-            Target::Times(factor, column) => format!("{column} {} ≤ {}", ratio(column), round(*factor)),
-            Target::Ahead(column) => format!("{column} {} < 1", ratio(column)),
-            Target::AtMost(limit) => format!("≤ {limit}"),
-        };
+        let target = |Target { factor, column }: &Target| format!("{column} {} ≤ {}", ratio(column), round(*factor));
         let targets: Vec<_> = self.targets.iter().map(target).collect();
         let verdict = match self.met {
             Some(true) => "met",
@@ -131,10 +123,10 @@ fn a_row_is_met_only_if_every_target_was_measured_and_met() {
     let met = |columns: &[(Column, f64)]| {
         Line::new(Row::StartMany, &columns.iter().map(|(column, value)| (*column, vec![*value])).collect()).met
     };
-    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.6), (Column::Containerd, 3.1)]), Some(true));
-    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.6), (Column::Containerd, 2.9)]), Some(false));
-    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.6)]), None);
-    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 2.4)]), Some(false));
+    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 1.6), (Column::Containerd, 1.6)]), Some(true));
+    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 1.6), (Column::Containerd, 1.5)]), Some(false));
+    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 1.6)]), None);
+    assert_eq!(met(&[(Column::Belay, 1.0), (Column::Crio, 1.5)]), Some(false));
     let figure = Figure::of(&Vec::from_iter((1..=200).rev().map(f64::from)));
     assert_eq!((figure.median, figure.p99), (100.5, 198.0));
 }

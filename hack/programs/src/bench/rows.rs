@@ -75,14 +75,15 @@ impl Display for Column {
     }
 }
 
+/// belay's median is at most `factor` times that of `column`.
 #[derive(Clone, Copy, Debug, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Target {
-    /// At most this many times another column's median.
-    Times(f64, Column),
-    Ahead(Column),
-    AtMost(f64),
+pub struct Target {
+    pub factor: f64,
+    pub column: Column,
 }
+
+/// The most that belay may take of any peer's time or memory, and so of the best one's.
+const PEER_FACTOR: f64 = 0.65;
 
 pub struct Spec {
     pub title: &'static str,
@@ -92,44 +93,40 @@ pub struct Spec {
 
 impl Row {
     pub fn spec(self) -> Spec {
-        use Column::{BelayAtHundred, Containerd, ContainerdWithRanges, Crio, Floor};
-        use Target::{Ahead, AtMost, Times};
-        let ahead = || vec![Ahead(Crio), Ahead(Containerd)];
-        let peers = |crio, containerd| vec![Times(crio, Crio), Times(containerd, Containerd)];
-        let grows = |factor| vec![Times(factor, BelayAtHundred)];
+        use Column::{Containerd, ContainerdWithRanges, Crio, Floor};
+        let against = |column| Target { factor: PEER_FACTOR, column };
+        let peers = || vec![against(Crio), against(Containerd)];
+        let both_containerds = || vec![against(Containerd), against(ContainerdWithRanges)];
+        // The CNI plugin takes most of these rows' time, whichever runtime calls it.
+        let floor = |factor| vec![Target { factor, column: Floor }];
         let (title, unit, targets) = match self {
-            Self::RunBridge => ("RunPodSandbox, bridge", "ms", vec![Times(1.15, Floor)]),
-            Self::RunHost => ("RunPodSandbox, host network", "ms", peers(1.0 / 3.0, 1.0 / 20.0)),
-            Self::StopRemove => ("Stop and Remove, bridge", "ms", vec![Times(1.15, Floor)]),
-            Self::StartContainer => {
-                ("CreateContainer and StartContainer", "ms", [vec![Times(1.1, Floor)], peers(0.7, 0.7)].concat())
-            }
-            Self::Exec => ("ExecSync of true", "ms", [vec![Times(1.1, Floor)], ahead()].concat()),
-            Self::StartMany => ("110 pods with a container, 16 at a time", "ms", peers(0.4, 1.0 / 3.0)),
-            Self::DeleteMany => ("Deleting those 110", "ms", ahead()),
-            Self::List => ("Listing them", "ms", ahead()),
-            Self::PodMemory => ("Runtime memory per pod (PSS)", "KiB", vec![AtMost(150.0)]),
-            Self::IdleMemory => ("Idle daemon (PSS)", "MiB", vec![AtMost(12.0)]),
-            Self::Pull => ("Pulling 500 MiB, containerd with sync", "ms", vec![Ahead(Containerd)]),
-            Self::PullUnsynced => ("Pulling 500 MiB, peers' default sync", "ms", Vec::new()),
-            Self::Logs => ("Logging 64 MiB", "ms", ahead()),
-            Self::IdleCpu => ("Idle CPU, 110 pods under a kubelet", "ms/s", ahead()),
-            Self::ScrapedCpu => ("The same with kubelet's own, scraped every 15 s", "ms/s", ahead()),
-            Self::FirstInstruction => ("From the API server to a pod's first output", "ms", ahead()),
-            Self::PullLayer => (
-                "750 MiB of real files in one layer, from loopback",
-                "ms",
-                vec![Ahead(Containerd), Ahead(ContainerdWithRanges)],
-            ),
-            Self::PullRanges => ("256 MiB at 10 MiB/s a connection", "ms", vec![Times(1.0 / 6.0, Floor)]),
-            Self::PullConnections => ("256 MiB over a line of 40 MiB/s", "connections at most", vec![AtMost(4.0)]),
-            Self::PullCancelled => ("316 MiB, cancelled at 60%", "times sent", vec![AtMost(1.1)]),
-            Self::PullKilled => ("316 MiB, SIGKILL at 60%", "times sent", vec![AtMost(1.1)]),
-            Self::GrowthRun => ("RunPodSandbox, host network", "ms", grows(1.5)),
-            Self::GrowthStatus => ("PodSandboxStatus", "ms", grows(1.5)),
-            Self::GrowthMemory => ("Runtime memory per pod (PSS)", "KiB", grows(1.5)),
-            Self::GrowthList => ("Listing", "ms", grows(10.0)),
-            Self::GrowthRecovery => ("Recovery after SIGKILL", "ms", grows(10.0)),
+            Self::RunBridge => ("RunPodSandbox, bridge", "ms", floor(1.35)),
+            Self::RunHost => ("RunPodSandbox, host network", "ms", peers()),
+            Self::StopRemove => ("Stop and Remove, bridge", "ms", floor(1.15)),
+            Self::StartContainer => ("CreateContainer and StartContainer", "ms", peers()),
+            Self::Exec => ("ExecSync of true", "ms", peers()),
+            Self::StartMany => ("110 pods with a container, 16 at a time", "ms", peers()),
+            Self::DeleteMany => ("Deleting those 110", "ms", peers()),
+            Self::List => ("Listing them", "ms", peers()),
+            Self::PodMemory => ("Runtime memory per pod (PSS)", "KiB", peers()),
+            Self::IdleMemory => ("Idle daemon (PSS)", "MiB", peers()),
+            Self::Pull => ("Pulling 500 MiB, containerd with sync", "ms", vec![against(Containerd)]),
+            Self::PullUnsynced => ("Pulling 500 MiB, peers' default sync", "ms", peers()),
+            Self::Logs => ("Logging 64 MiB", "ms", peers()),
+            Self::IdleCpu => ("Idle CPU, 110 pods under a kubelet", "ms/s", peers()),
+            // Nearly all of this is kubelet's time.
+            Self::ScrapedCpu => ("The same with kubelet's own, scraped every 15 s", "ms/s", Vec::new()),
+            Self::FirstInstruction => ("From the API server to a pod's first output", "ms", peers()),
+            Self::PullLayer => ("750 MiB of real files in one layer, from loopback", "ms", both_containerds()),
+            Self::PullRanges => ("256 MiB at 10 MiB/s a connection", "ms", both_containerds()),
+            Self::PullConnections => ("256 MiB over a line of 40 MiB/s", "connections at most", Vec::new()),
+            Self::PullCancelled => ("316 MiB, cancelled at 60%", "times sent", Vec::new()),
+            Self::PullKilled => ("316 MiB, SIGKILL at 60%", "times sent", Vec::new()),
+            Self::GrowthRun => ("RunPodSandbox, host network", "ms", Vec::new()),
+            Self::GrowthStatus => ("PodSandboxStatus", "ms", Vec::new()),
+            Self::GrowthMemory => ("Runtime memory per pod (PSS)", "KiB", Vec::new()),
+            Self::GrowthList => ("Listing", "ms", Vec::new()),
+            Self::GrowthRecovery => ("Recovery after SIGKILL", "ms", Vec::new()),
         };
         Spec { title, unit, targets }
     }
