@@ -1,4 +1,4 @@
-//! Faults that other runtimes have had. docs/security.md names the advisories behind each test.
+//! Faults that other runtimes have had. docs/development/advisories.md names those behind each test.
 
 use std::os::unix::fs::MetadataExt;
 

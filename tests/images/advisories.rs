@@ -1,4 +1,4 @@
-//! Faults that other runtimes have had in pulling and unpacking. docs/security.md lists them by number.
+//! Faults that other runtimes have had in pulling and unpacking. docs/development/advisories.md lists them.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

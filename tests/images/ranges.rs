@@ -204,7 +204,7 @@ fn a_real_registry_serves_ranges_with_tls_and_a_login() {
 }
 
 #[test]
-#[ignore = "takes minutes and 20 GiB of disk; docs/images.md has the command"]
+#[ignore = "takes minutes and 20 GiB of disk; docs/development/testing.md has the command"]
 fn a_layer_of_five_gib_takes_little_memory() {
     on_node_alone(async |node| {
         let (belay, registry) = (node.belay().await?, Distribution::start(node, Security::Login).await?);

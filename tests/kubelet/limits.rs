@@ -11,7 +11,7 @@ use crate::stage::{Stage, same};
 const TWO_COLLECTIONS: Duration = Duration::from_secs(130);
 
 #[test]
-#[ignore = "takes minutes; docs/kubelet.md has the command"]
+#[ignore = "takes minutes; docs/development/testing.md has the command"]
 fn kubelet_does_what_the_docs_say_when_something_is_wrong() {
     on_node(async |node| {
         let mut stage = Stage::start(node, json!({"serializeImagePulls": true})).await?;

@@ -81,7 +81,7 @@ async fn copy_both_ways(stage: &Stage<'_>, pod: &Pod, mib: u32) -> Result<()> {
 }
 
 #[test]
-#[ignore = "takes minutes and 3 GiB of disk; docs/streaming.md has the command"]
+#[ignore = "takes minutes and 3 GiB of disk; docs/development/testing.md has the command"]
 fn copying_a_gibibyte_each_way_takes_no_memory() {
     on_node(async |node| {
         let stage = Stage::start(node, json!({})).await?;
