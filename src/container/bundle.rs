@@ -50,8 +50,9 @@ impl Container {
         cdi: &Edits,
     ) -> Result<(LinuxContainerUser, Option<VolumeCopy>)> {
         let bundle = self.bundle();
+        let features = self.record.runtime.kernel.features();
         if let Some((_, target)) = plan.pid_target
-            && !self.is_gvisor()
+            && features.pinned_namespaces
         {
             // Pinned now and checked after, the namespace is the target's even if its pid is reused before the start.
             Namespace::Pid.pin(target.0, &bundle).context("namespace_options.target_id")?;
@@ -61,8 +62,7 @@ impl Container {
                 "the container of namespace_options.target_id has ended"
             );
         }
-        // A gVisor container's work is done in its pod's cgroup.
-        let cgroup = (!self.is_gvisor()).then(|| self.record.cgroup.oci_path(&self.id));
+        let cgroup = features.container_cgroups.then(|| self.record.cgroup.oci_path(&self.id));
         let spec::Built { spec, user, volumes, shared_copies } =
             spec::build(&self.node, plan, mount_sources, cdi, &bundle, cgroup)?;
         save_spec(&bundle, &spec)?;

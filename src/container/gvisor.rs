@@ -23,10 +23,6 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 static STATS_CALLS: Semaphore = Semaphore::const_new(8);
 
 impl Container {
-    pub(super) fn is_gvisor(&self) -> bool {
-        self.record.runtime.is_gvisor
-    }
-
     pub(super) async fn signal_in_gvisor(&self, signal: i32) -> Result<()> {
         self.ask_runsc(&["kill", &self.id, &signal.to_string()], None).await.map(drop)
     }

@@ -10,6 +10,7 @@ mod exec;
 mod gvisor;
 mod handle;
 mod host_paths;
+mod kernel;
 mod meters;
 mod plan;
 mod post_start;

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::libc;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, info, warn};
@@ -12,11 +11,11 @@ use super::bundle::load_process;
 use super::handle::{Container, Status};
 use super::record::Note;
 use super::state::State;
-use crate::base::error::{Context, Error, Kind, Result};
+use crate::base::error::{Error, Kind, Result};
 use crate::base::retry::back_off;
 use crate::host::call::GRACE;
 use crate::host::cgroup::kill_members;
-use crate::host::process::{Identity, Process, wait_for_end};
+use crate::host::process::{Process, wait_for_end};
 use crate::host::{blocking, now};
 use crate::lifecycle::progress::{Ending, Exit, Progress, Run};
 use crate::monitor::client::Monitor;
@@ -51,10 +50,7 @@ impl State {
     /// was never seen running, this also records how the start has ended. The monitor is dead by now, so nothing else
     /// writes to the record.
     pub(super) async fn end_launch(&mut self) -> Result<()> {
-        match self.container.is_gvisor() {
-            true => self.container.destroy_in_gvisor().await?,
-            false => self.container.blocking(|container| kill_members(&container.cgroup_dir())).await?,
-        }
+        self.container.kill_leftovers().await?;
         if self.was_started_here && !matches!(self.container.progress(), Progress::Exited(_)) {
             let failure = self.failure.clone().unwrap_or_else(|| self.container.stopped_while_starting());
             let ending = if failure.kind == Kind::Aborted { Ending::StoppedWhileStarting } else { Ending::StartFailed };
@@ -76,7 +72,6 @@ impl State {
 
     async fn launch_monitor(&mut self) -> Result<Run> {
         let Container { id, record, node, token, .. } = &*self.container;
-        let limited = if self.container.is_gvisor() { &self.container.sentry_cgroup() } else { &record.cgroup };
         let order = Order::Container(ContainerOrder {
             id: id.clone(),
             runtime: record.runtime.clone(),
@@ -85,7 +80,7 @@ impl State {
             log: record.log_path.clone(),
             stdio: record.stdio,
             cgroup: self.container.cgroup_dir(),
-            oom_counter: node.cgroups.oom_counter(limited),
+            oom_counter: node.cgroups.oom_counter(&self.container.limited_cgroup()),
         });
         let monitor = Monitor::launch(&node.monitor, id, &self.container.tracker(), order, &[]).await?;
         // A start that is nearly done is let finish, so that the container gets a true exit code.
@@ -128,18 +123,7 @@ impl State {
         let Ok(run) = self.container.run() else {
             return self.container.blocking(|container| kill_members(&container.cgroup_dir())).await;
         };
-        let kill = self.container.blocking(move |container| {
-            // A monitor that someone has stopped could not reap the process or record its exit.
-            signal(run.monitor, libc::SIGCONT)?;
-            if !container.is_gvisor() {
-                signal(run.process, libc::SIGKILL)?;
-            }
-            kill_members(&container.cgroup_dir())
-        });
-        kill.await?;
-        if self.container.is_gvisor() {
-            self.container.kill_in_gvisor().await?;
-        }
+        self.container.kill_running(run).await?;
         if !self.exits_in_time().await {
             self.container.tracker().kill().await?;
             let id = self.container.id.clone();
@@ -176,11 +160,7 @@ impl Container {
     /// A failure is only logged, because the kill at the end of the grace period does not depend on it.
     pub async fn send_stop_signal(self: Arc<Self>) {
         let Ok(run) = self.run() else { return };
-        let sent = match self.is_gvisor() {
-            true => self.signal_in_gvisor(self.record.stop_signal).await,
-            false => self.blocking(move |container| signal(run.process, container.record.stop_signal)).await,
-        };
-        if let Err(error) = sent {
+        if let Err(error) = self.signal(run, self.record.stop_signal).await {
             warn!("{error}");
         }
     }
@@ -267,11 +247,6 @@ impl Exited {
             status.message = self.message.unwrap_or_default();
         });
     }
-}
-
-/// Blocks: `/proc` makes a reader wait while the process is in the middle of an `exec`.
-fn signal(process: Identity, signal: i32) -> Result<()> {
-    process.open()?.map_or(Ok(()), |process| process.signal(signal)).context("signalling the container")
 }
 
 async fn retry<T, F: Future<Output = Result<T>>>(doing: &str, attempt: impl Fn() -> F) -> T {

@@ -57,8 +57,7 @@ impl Container {
             };
             return self.at_failpoint("container.rewrite-spec", rewrite).await;
         }
-        // Only the pod's limits hold for gVisor, and kubelet sets those.
-        if self.is_gvisor() {
+        if !self.record.runtime.kernel.features().container_cgroups {
             return Ok(());
         }
         // This comes first, because systemd then writes its defaults over the files that it has no property for.

@@ -11,7 +11,7 @@ use super::meters::{SCAN_INTERVAL, Scan};
 use crate::base::api::{ContainerAttributes, ContainerStats, FilesystemIdentifier, FilesystemUsage, UInt64Value};
 use crate::base::error::Result;
 use crate::host::cgroup::{Usage, members};
-use crate::host::share::{SCANS, STATS};
+use crate::host::share::SCANS;
 use crate::host::{fs, now};
 use crate::lifecycle::progress::Progress;
 
@@ -40,14 +40,7 @@ impl Container {
     pub async fn stats(self: &Arc<Self>) -> Result<ContainerStats> {
         // First, because it may wait, and the other figures should be fresh.
         let disk = self.disk_usage().await;
-        let this = self.clone();
-        let read =
-            move || Ok(this.run().map(|_| this.node.cgroups.usage(&this.record.cgroup.path)).unwrap_or_default());
-        let Usage { cpu, memory, swap, io } = match self.is_gvisor() && self.run().is_ok() {
-            // On a task of its own, because a call must run to its end.
-            true => tokio::spawn(self.clone().usage_in_gvisor()).await?.unwrap_or_default(),
-            false => STATS.run(read).await?,
-        };
+        let Usage { cpu, memory, swap, io } = self.usage().await?;
         let attributes = ContainerAttributes {
             id: self.id.to_string(),
             metadata: Some(self.record.metadata.clone()),

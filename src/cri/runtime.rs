@@ -45,7 +45,7 @@ impl RuntimeService for Service {
         };
         let has_user_namespaces = kernel_version() >= USER_NAMESPACES_SINCE;
         let handlers = [("", &node.runtime.call)].into_iter().chain(node.handlers.usable()).map(|(name, runtime)| {
-            let user_namespaces = has_user_namespaces && !runtime.is_gvisor;
+            let user_namespaces = has_user_namespaces && runtime.kernel.features().user_namespaces;
             // belay prepares such mounts itself, for any runtime.
             let features = RuntimeHandlerFeatures { recursive_read_only_mounts: true, user_namespaces };
             RuntimeHandler { name: name.into(), features: Some(features) }

@@ -10,7 +10,7 @@ use crate::base::api::{
 };
 use crate::base::error::Result;
 use crate::ensure;
-use crate::host::cgroup::{Usage, members};
+use crate::host::cgroup::Usage;
 use crate::host::{now, share};
 use crate::lifecycle::progress::Progress;
 use crate::network::INTERFACE;
@@ -26,12 +26,7 @@ pub async fn of_sandbox(sandbox: &Arc<Sandbox>) -> Result<PodSandboxStats> {
         let cgroups = &this.node.cgroups;
         let usage = this.own_parent().map(|parent| cgroups.usage(&parent.path));
         let Usage { cpu, memory, io, .. } = usage.unwrap_or_default();
-        let counts = created.iter().map(|container| Ok(container.processes()?.len() as u64));
-        let process_count = match this.is_gvisor() {
-            true => members(&cgroups.members_dir(&this.sentry_cgroup())).map(|on_host| on_host.len() as u64),
-            false => counts.sum(),
-        };
-        let process_count = process_count.ok().map(|value| UInt64Value { value });
+        let process_count = this.count_processes().ok().map(|count| UInt64Value { value: count as u64 });
         let cpu = cpu.map(|cpu| this.cpu.rate(cpu));
         let process = Some(ProcessUsage { timestamp: now(), process_count });
         Ok(LinuxPodSandboxStats { cpu, memory, io, process, containers, network: network_usage(&this).ok() })

@@ -5,18 +5,15 @@ use std::io::pipe;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use nix::libc::SIGKILL;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signalfd::SignalFd;
 use rustix::net::SocketType;
 
 use super::daemon::report;
-use super::gvisor;
 use super::log::Log;
+use super::process::ExitWatch;
 use super::progress::ProgressFiles;
 use super::protocol::{ContainerOrder, Report, SHARED_COPIES_FILE, SOCKET};
 use super::relay::{Ends, Relay};
-use super::runtime::{Invocation, adopt_orphans, child_signals, reap};
+use super::runtime::{Invocation, adopt_orphans};
 use crate::base::error::{Context, Result};
 use crate::format_err;
 use crate::host::cgroup::{OomWatch, kill_members};
@@ -31,22 +28,18 @@ pub fn run(order: &ContainerOrder) -> Result<()> {
     let listener =
         channel::listen(&order.bundle.join(SOCKET), SocketType::SEQPACKET).context("making the monitor's socket")?;
     let runtime = Invocation::new(&order.runtime, &order.bundle, order.stdio.tty)?;
-    if !order.runtime.is_gvisor {
+    if order.runtime.kernel.features().child_processes {
         adopt_orphans()?;
     }
     let (run, ends, mut oom) = start(order, &runtime)?;
-    let children = (!order.runtime.is_gvisor).then(child_signals).transpose()?;
+    let exit_watch = ExitWatch::open(order.runtime.kernel)?;
     // On a thread of its own, because a write to the log can block for ever, and the exit must still be recorded.
     let relay = Relay::new(ends, order.stdio.stdin_once, log, listener)?.spawn()?;
     let progress = ProgressFiles::new(order.record.clone(), &order.bundle);
     retry_until_recorded(order, || progress.write(Progress::Running(run)))?;
     report(&Report::Running(run), &[]);
 
-    let code = match children {
-        Some(children) => Some(wait(run.process.0, &children, &mut oom)),
-        // The OOM killer ends gVisor with all its containers.
-        None => gvisor::wait(&runtime, &order.id, run.process).ok().or_else(|| oom.check().then_some(128 + SIGKILL)),
-    };
+    let code = exit_watch.wait(&runtime, &order.id, run.process, &mut oom);
     let ending = code.map_or(Ending::Unknown, |code| Ending::Waited { code, oom_killed: oom.check() });
     let exit = Exit { started_at: run.started_at, finished_at: now().max(run.started_at), ending };
     // The daemon can read this before the sync, which also makes up for a failure.
@@ -70,23 +63,6 @@ fn retry_until_recorded(order: &ContainerOrder, write: impl Fn() -> Result<()>) 
     }
 }
 
-/// Returns the exit code of `pid`.
-fn wait(pid: i32, children: &SignalFd, oom: &mut OomWatch) -> i32 {
-    loop {
-        if let Some(code) = reap(pid) {
-            return code;
-        }
-        let sources = [(children.as_fd(), PollFlags::POLLIN)].into_iter().chain(oom.wakeup());
-        let mut polled: Vec<_> = sources.map(|(fd, events)| PollFd::new(fd, events)).collect();
-        // An interrupted poll finds nothing ready, and is simply repeated.
-        let _ = poll(&mut polled, PollTimeout::NONE);
-        if polled.get(1).is_some_and(|oom| oom.any() == Some(true)) {
-            oom.check();
-        }
-        let _ = children.read_signal();
-    }
-}
-
 fn start(order: &ContainerOrder, runtime: &Invocation) -> Result<(Run, Ends, OomWatch)> {
     let id = OsStr::new(&*order.id);
     let ((their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)) = (pipe()?, pipe()?, pipe()?);
@@ -107,8 +83,8 @@ fn start(order: &ContainerOrder, runtime: &Invocation) -> Result<(Run, Ends, Oom
     let oom = OomWatch::open(&order.oom_counter);
     let (complaints, their_complaints) = pipe()?;
     let started_at = now();
-    // runsc gives a container the stdio of its start.
-    let stdio = if order.runtime.is_gvisor { stdio } else { [None, None, Some(their_complaints.as_fd())] };
+    let has_stdio = order.runtime.kernel.features().stdio_from_create;
+    let stdio = if has_stdio { [None, None, Some(their_complaints.as_fd())] } else { stdio };
     let start = runtime.spawn("start", &[id], stdio)?;
     runtime.wait("start", start, Some(&complaints))?;
 

@@ -1,6 +1,6 @@
 //! An exec's monitor: waits for the process, and kills it with all its descendants if the daemon hangs up or dies.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::stdin;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::slice;
@@ -9,7 +9,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::daemon::report;
 use super::descendants::Descendants;
-use super::gvisor;
+use super::process::{exec_options, kill_guest_processes};
 use super::protocol::{ExecOrder, PROCESS_FILE, Report};
 use super::runtime::{Invocation, adopt_orphans, child_signals, reap};
 use crate::base::error::{Context, Result};
@@ -23,9 +23,9 @@ pub fn run(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<()> {
     let runtime = Invocation::new(&order.runtime, &order.dir, order.tty)?;
     let started = start(order, &runtime, stdio);
     let ended = started.clone().and_then(wait);
-    if ended.is_err() && order.runtime.is_gvisor {
-        // If gVisor does not answer, the command ends with its container.
-        let _ = gvisor::kill_exec(&runtime, &order.container, &order.dir);
+    if ended.is_err() {
+        // If the runtime does not answer, the command ends with its container.
+        let _ = kill_guest_processes(order, &runtime);
     }
     let _ = fs::remove_tree(&order.dir);
     if let Ok(code) = ended {
@@ -48,18 +48,17 @@ pub fn run(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<()> {
 fn start(order: &ExecOrder, runtime: &Invocation, stdio: Vec<OwnedFd>) -> Result<i32> {
     let stdio: [_; 3] = stdio.try_into().map_err(|_| format_err!(Other, "the exec's stdio did not arrive"))?;
     let process_file = order.dir.join(PROCESS_FILE);
-    let inner_pid_file = order.dir.join(gvisor::INNER_PID_FILE);
+    let options = exec_options(order);
     let mut args = vec!["--detach".as_ref(), "--process".as_ref(), process_file.as_os_str()];
-    if order.runtime.is_gvisor {
-        args.extend(["--internal-pid-file".as_ref(), inner_pid_file.as_os_str()]);
-    }
+    args.extend(options.iter().map(OsString::as_os_str));
     args.push(OsStr::new(&*order.container));
     let spawn = || runtime.spawn_detached("exec", &args, stdio.each_ref().map(|fd| Some(fd.as_fd())));
     let call = with_oom_score(order.oom_score_adj, spawn)??;
     // Our copies of the pipes would keep them from ever closing.
     drop(stdio);
-    // runsc is let finish, because only then is its command's pid known.
-    if let Some(process) = Process::open(call.id() as i32)?.filter(|_| !order.runtime.is_gvisor) {
+    if order.runtime.kernel.features().interruptible_exec
+        && let Some(process) = Process::open(call.id() as i32)?
+    {
         await_readable(process.as_fd())?;
     }
     runtime.wait("exec", call, None)?;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::kernel::Kernel;
 use crate::base::id::Id;
 use crate::host::namespace::{Namespace, Setup};
 use crate::host::record::RecordFile;
@@ -50,9 +51,8 @@ pub struct Runtime {
     /// A handler's own options.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub args: Vec<String>,
-    /// Whether it is runsc, whose containers' processes are not the host's.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_gvisor: bool,
+    #[serde(flatten)]
+    pub kernel: Kernel,
 }
 
 #[derive(Serialize, Deserialize)]

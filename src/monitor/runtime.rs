@@ -114,7 +114,8 @@ impl<'a> Invocation<'a> {
             let pid = std::fs::read_to_string(self.dir.join(PID_FILE))?.trim().parse()?;
             let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
             let is_child = pid > 0 && waitid(Id::Pid(Pid::from_raw(pid)), peek) != Err(Errno::ECHILD);
-            ensure!(is_child || self.runtime.is_gvisor, Other, "process {pid} is not one that the runtime started");
+            let must_be_child = self.runtime.kernel.features().child_processes;
+            ensure!(is_child || !must_be_child, Other, "process {pid} is not one that the runtime started");
             Ok(pid)
         };
         read().context("reading the OCI runtime's pid file")

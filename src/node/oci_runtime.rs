@@ -10,6 +10,7 @@ use crate::host::call::pending_bytes;
 use crate::host::cgroup::{Cgroups, Driver};
 use crate::host::process::Process;
 use crate::host::program::{find_on_path, find_program};
+use crate::monitor::kernel::Kernel;
 use crate::monitor::protocol::Runtime;
 use crate::{bail, ensure, format_err};
 
@@ -29,8 +30,9 @@ impl OciRuntime {
         let mut objections = Vec::new();
         for name in candidates {
             let objection = match Self::examine(name, cgroups, root) {
-                // A node's own pods need the host's kernel.
-                Ok(runtime) if runtime.call.is_gvisor => format_err!(Other, "gVisor can only be a runtime-handler"),
+                Ok(Self { call: Runtime { kernel, .. }, .. }) if !kernel.features().default_runtime => {
+                    format_err!(Other, "{kernel} can only be a runtime-handler")
+                }
                 Ok(runtime) => return Ok(runtime),
                 Err(objection) => objection,
             };
@@ -53,9 +55,8 @@ impl OciRuntime {
             ensure!(!cgroups.is_unified() || has_ebpf, Other, "built without eBPF, which cgroup v2 needs");
             ensure!(cgroups.driver != Driver::Systemd || about.contains("+SYSTEMD"), Other, "built without systemd");
         }
-        let mut call = Runtime { is_gvisor: about.starts_with("runsc"), ..command_line(path, cgroups, root) };
-        // runsc's systemd driver is missing in older versions, and needs cgroup v2 in newer ones.
-        call.systemd &= !call.is_gvisor;
+        let mut call = Runtime { kernel: Kernel::from_version(&about), ..command_line(path, cgroups, root) };
+        call.systemd &= call.kernel.features().systemd_driver;
         Ok(Self { call, version: about.lines().next().unwrap_or_default().into() })
     }
 }
@@ -66,7 +67,13 @@ pub(super) fn locate(name: &Path) -> Result<PathBuf> {
 }
 
 pub(super) fn command_line(path: PathBuf, cgroups: &Cgroups, root: &Path) -> Runtime {
-    Runtime { path, root: root.into(), systemd: cgroups.driver == Driver::Systemd, args: Vec::new(), is_gvisor: false }
+    Runtime {
+        path,
+        root: root.into(),
+        systemd: cgroups.driver == Driver::Systemd,
+        args: Vec::new(),
+        kernel: Kernel::Host,
+    }
 }
 
 fn ask_version(program: &Path) -> Result<String> {

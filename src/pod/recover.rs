@@ -24,7 +24,7 @@ pub fn read_record(text: &[u8]) -> Result<()> {
 
 fn with_isolation(stored: Stored) -> Result<(Isolation, Stored)> {
     let record = &stored.intent.sandbox;
-    Ok((Isolation::of(&record.config, record.is_gvisor())?, stored))
+    Ok((Isolation::of(&record.config, record.kernel())?, stored))
 }
 
 impl Pods {
@@ -100,7 +100,7 @@ impl Pods {
             labels: None,
         };
         let progress = Progress { stage: Stage::Stopped, started_plugins: usize::MAX, ..Progress::NEW };
-        let isolation = Isolation::of(&record.config, false)?;
+        let isolation = Isolation::of(&record.config, record.kernel())?;
         let intent = Intent { sandbox: record, parent: sandbox::saved_claim(&self.node, id) };
         Ok((isolation, Contents { progress, intent, notes: Vec::new() }))
     }

@@ -109,11 +109,10 @@ impl Pods {
 
     /// Creates the sandbox, or joins the same create.
     pub async fn run(&self, config: Arc<PodSandboxConfig>, handler: Option<Handler>, unwanted: Unwanted) -> Result<Id> {
-        let is_gvisor = handler.as_ref().is_some_and(|handler| handler.runtime.is_gvisor);
-        let isolation = Isolation::of(&config, is_gvisor)?;
+        let kernel = handler.as_ref().map_or(&self.node.runtime.call, |handler| &handler.runtime).kernel;
+        let isolation = Isolation::of(&config, kernel)?;
         let options = config.security().and_then(|security| security.selinux_options.as_ref());
-        // runsc refuses labels.
-        let labels = if is_gvisor { None } else { self.node.selinux.labels_for_pod(options)? };
+        let labels = if kernel.features().selinux_labels { self.node.selinux.labels_for_pod(options)? } else { None };
         let new = NewSandbox { config: config.clone(), isolation, handler, labels };
         self.node.cgroups.driver.parent_path(config.cgroup_parent()).context("linux.cgroup_parent")?;
         loop {

@@ -17,8 +17,9 @@ pub async fn connect(sandbox: Arc<Sandbox>, port: u16) -> Result<TcpStream> {
     sandbox.ensure_ready()?;
     let connect = async {
         match sandbox.read(|snapshot| snapshot.cni.addresses.first().copied()) {
-            // gVisor's loopback cannot be reached from outside it.
-            Some(address) if sandbox.is_gvisor() => Ok(TcpStream::connect((address, port)).await?),
+            Some(address) if !sandbox.record.kernel().features().reachable_loopback => {
+                Ok(TcpStream::connect((address, port)).await?)
+            }
             _ => connect_to_loopback(sandbox.clone(), port).await,
         }
     };

@@ -114,11 +114,10 @@ pub fn build(
     scope::annotate(&mut spec, &node.cgroups);
     cdi::apply(cdi, &mut spec).context("CDI")?;
     spec.set_hooks(hooks::prepare(&cdi.hooks, &node.monitor, bundle).context("CDI hooks")?);
-    // Nothing propagates out of a user namespace or gVisor.
-    let shared_copies = match pod_user_namespace(plan).is_some() || plan.pod.runtime.is_gvisor {
-        true => Vec::new(),
-        false => nested_mounts::redirect_to_copies(&mut spec, &rootfs, bundle)?,
-    };
+    // Nothing propagates out of a user namespace.
+    let propagates = pod_user_namespace(plan).is_none() && plan.pod.runtime.kernel.features().mount_propagation;
+    let shared_copies =
+        if propagates { nested_mounts::redirect_to_copies(&mut spec, &rootfs, bundle)? } else { Vec::new() };
     Ok(Built { spec, user, volumes, shared_copies })
 }
 

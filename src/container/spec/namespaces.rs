@@ -39,8 +39,8 @@ fn entry(kind: LinuxNamespaceType, path: Option<PathBuf>) -> LinuxNamespace {
 }
 
 pub fn choose(node: &Node, plan: &Plan, bundle: &Path) -> Vec<LinuxNamespace> {
-    if plan.pod.runtime.is_gvisor {
-        return Vec::from_iter(in_gvisor(plan, bundle));
+    if !plan.pod.runtime.kernel.features().pinned_namespaces {
+        return Vec::from_iter(named_pid_namespace(plan, bundle));
     }
     let pinned =
         |namespace: Namespace| plan.pod.namespaces.contains(&namespace).then(|| namespace.pin_in(&plan.pod.dir));
@@ -69,7 +69,7 @@ pub fn choose(node: &Node, plan: &Plan, bundle: &Path) -> Vec<LinuxNamespace> {
 }
 
 /// gVisor's containers share all but their PID namespaces. It opens no path, and takes equal ones for one namespace.
-fn in_gvisor(plan: &Plan, bundle: &Path) -> Option<LinuxNamespace> {
+fn named_pid_namespace(plan: &Plan, bundle: &Path) -> Option<LinuxNamespace> {
     let name = match (&plan.pid_target, plan.namespace_options()?.pid()) {
         (Some((target, _)), _) => bundle.with_file_name(&**target),
         (None, NamespaceMode::Container) => bundle.into(),

@@ -122,7 +122,7 @@ pub fn explain(sandbox: &Sandbox) -> Explanation {
         Step::Commit | Step::Listing | Step::Processes | Step::ContainerRecords | Step::Placeholder => false,
         Step::Containers => !snapshot.containers.is_empty(),
         Step::Init => sandbox.has_init(),
-        Step::Sentry => sandbox.is_gvisor(),
+        Step::Sentry => sandbox.has_sentry(),
         Step::Network => sandbox.has_network(),
         Step::Record | Step::Cgroup | Step::Namespaces | Step::Files => true,
     };

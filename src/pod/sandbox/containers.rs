@@ -43,7 +43,7 @@ impl State {
         let containers = self.sandbox.containers();
         let dead = async {
             join_all(containers.iter().map(|container| container.processes_ended())).await;
-            if self.sandbox.is_gvisor() {
+            if self.sandbox.has_sentry() {
                 sleep(RUNSC_GRACE).await;
             }
         };

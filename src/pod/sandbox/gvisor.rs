@@ -16,11 +16,12 @@ use crate::base::error::{Context, Result};
 use crate::base::failpoint;
 use crate::format_err;
 use crate::host::call::Call;
-use crate::host::cgroup::Leaf;
+use crate::host::cgroup::{Leaf, members};
 use crate::host::namespace::Namespace;
 use crate::host::process::Identity;
 use crate::host::program::Program;
 use crate::host::{fs, link, mount};
+use crate::monitor::kernel::Kernel;
 use crate::monitor::protocol::{PID_FILE, Runtime};
 use crate::network::attachment::INTERFACE;
 use crate::network::result;
@@ -83,23 +84,37 @@ impl State {
 }
 
 impl Sandbox {
-    pub fn is_gvisor(&self) -> bool {
-        self.record.is_gvisor()
+    pub fn has_sentry(&self) -> bool {
+        match self.record.kernel() {
+            Kernel::Host => false,
+            Kernel::Gvisor => true,
+        }
     }
 
     /// How the pod's containers are run.
     pub fn runtime(&self) -> Runtime {
         let mut runtime = self.record.handler.as_ref().map_or(&self.node.runtime.call, |own| &own.runtime).clone();
-        if runtime.is_gvisor {
-            // runsc reads every file in its root on each call.
-            runtime.root = self.dir().join("runsc");
-            runtime.args.extend((!self.has_network()).then(|| "--network=host".into()));
+        match runtime.kernel {
+            Kernel::Host => {}
+            Kernel::Gvisor => {
+                // runsc reads every file in its root on each call.
+                runtime.root = self.dir().join("runsc");
+                runtime.args.extend((!self.has_network()).then(|| "--network=host".into()));
+            }
         }
         runtime
     }
 
+    /// How many of the host's processes do the containers' work. Blocks.
+    pub fn count_processes(&self) -> Result<usize> {
+        match self.record.kernel() {
+            Kernel::Host => self.containers().iter().map(|container| Ok(container.processes()?.len())).sum(),
+            Kernel::Gvisor => Ok(members(&self.node.cgroups.members_dir(&self.sentry_cgroup()))?.len()),
+        }
+    }
+
     /// Blocks.
-    pub fn sentry_cgroup(&self) -> Leaf {
+    fn sentry_cgroup(&self) -> Leaf {
         let leaf = self.parent().map_or_else(|| self.node.cgroups.find_leaf(&self.id), |parent| parent.leaf(&self.id));
         leaf.of_sentry(&self.id)
     }

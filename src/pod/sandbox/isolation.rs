@@ -6,6 +6,7 @@ use crate::base::api::{IdMapping, NamespaceMode, PodSandboxConfig, UserNamespace
 use crate::base::error::{Context, Result};
 use crate::host::fs::Owner;
 use crate::host::namespace::{Namespace, Setup, Unpinned};
+use crate::monitor::kernel::Kernel;
 use crate::{bail, ensure};
 
 const PING_GROUPS: &str = "net/ipv4/ping_group_range";
@@ -23,7 +24,7 @@ pub struct Isolation {
 
 impl Isolation {
     /// Recovery calls this too, and takes a refusal for damage. A new rule for requests goes in `cri::validate`.
-    pub fn of(config: &PodSandboxConfig, is_gvisor: bool) -> Result<Self> {
+    pub fn of(config: &PodSandboxConfig, kernel: Kernel) -> Result<Self> {
         let options = config.namespace_options().cloned().unwrap_or_default();
         let mode = |name: &str, value: i32| match NamespaceMode::try_from(value) {
             Ok(NamespaceMode::Target) | Err(_) => bail!(Invalid, "{FIELD}.{name}: {value} is not a mode for a sandbox"),
@@ -46,7 +47,12 @@ impl Isolation {
             "{FIELD}: a pod with a user namespace cannot share the host's network, IPC or PIDs"
         );
 
-        ensure!(id_maps.is_none() || !is_gvisor, Invalid, "{FIELD}: a gVisor pod cannot have a user namespace");
+        let features = kernel.features();
+        ensure!(
+            id_maps.is_none() || features.user_namespaces,
+            Invalid,
+            "{FIELD}: a {kernel} pod cannot have a user namespace"
+        );
 
         let own_network = network != NamespaceMode::Node;
         let own = [
@@ -77,8 +83,12 @@ impl Isolation {
         }
         let hostname = (own_network && !config.hostname.is_empty()).then(|| config.hostname.clone());
         let setup = Setup { namespaces, hostname, sysctls: sysctls.into_iter().collect() };
-        // gVisor has PID namespaces of its own.
-        Ok(Self { setup, network_sysctls, shares_pids: pid == NamespaceMode::Pod && !is_gvisor, id_maps })
+        Ok(Self {
+            setup,
+            network_sysctls,
+            shares_pids: pid == NamespaceMode::Pod && features.pinned_namespaces,
+            id_maps,
+        })
     }
 
     /// Makes the namespaces while `other_work` runs, since that takes about as long as a sync. They acquire nothing

@@ -12,6 +12,7 @@ use crate::host::process::Identity;
 use crate::host::record::Contents;
 use crate::host::selinux::Labels;
 use crate::lifecycle::Goal;
+use crate::monitor::kernel::Kernel;
 use crate::network::attachment::Attachment;
 use crate::node::Handler;
 use crate::pod::mailbox::Resources;
@@ -84,8 +85,8 @@ pub enum Note {
 }
 
 impl Record {
-    pub fn is_gvisor(&self) -> bool {
-        self.handler.as_ref().is_some_and(|handler| handler.runtime.is_gvisor)
+    pub fn kernel(&self) -> Kernel {
+        self.handler.as_ref().map_or(Kernel::Host, |handler| handler.runtime.kernel)
     }
 
     /// Empty for the default runtime.
