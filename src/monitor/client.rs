@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use super::protocol::{Order, Report};
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::id::Id;
-use crate::host::allocator;
 use crate::host::blocking;
 use crate::host::cgroup::Tracker;
 use crate::host::channel::{self, Channel};
@@ -52,7 +51,6 @@ impl Monitor {
         channel.send(&serde_json::to_vec(&order)?, descriptors).await.context("instructing the monitor")?;
         // The arguments are only for whoever runs `ps`.
         let mut program = Program::new(path, [role, id]);
-        program.env.push((allocator::VARIABLE, allocator::TUNABLES.into()));
         let tracker = tracker.clone();
         let is_init = matches!(order, Order::Init { .. });
         let process = blocking(move || {

@@ -15,7 +15,6 @@ use rustix::process::WaitOptions;
 use super::protocol::{PID_FILE, Runtime};
 use crate::base::error::{Context, Error, Result};
 use crate::base::text::excerpt;
-use crate::host::allocator;
 use crate::host::call::pending_bytes;
 use crate::host::{channel, fs};
 use crate::{ensure, format_err};
@@ -75,7 +74,7 @@ impl<'a> Invocation<'a> {
             command.arg("--log").arg(self.dir.join(LOG)).args(["--log-format", "json", verb]).args(args);
             // Before 1.19 crun briefly mounts itself on a file in this folder, by default /tmp, and a kill would leave
             // both behind. Where it cannot make the file, it copies itself into memory instead.
-            command.env("_LIBCONTAINER_STATEDIR", "/dev/null").env_remove(allocator::VARIABLE);
+            command.env("_LIBCONTAINER_STATEDIR", "/dev/null");
             command.stdin(stdin?).stdout(stdout?).stderr(stderr?).spawn()
         };
         spawn().with_context(|| format!("starting {}", self.runtime.path.display()))
