@@ -17,7 +17,6 @@ use crate::rig::{Rig, idle, rounds, script};
 with_each_runtime!(
     a_timed_out_create_does_not_keep_its_name,
     no_process_is_left_once_a_stop_that_raced_a_create_and_start_has_returned,
-    a_failing_container_that_is_stopped_as_it_starts_never_reports_success,
     a_cancelled_create_or_start_leaves_a_status_that_matches_reality,
     crash_loops_leave_no_cgroup_and_spare_the_callers_parent,
 );
@@ -85,28 +84,53 @@ async fn no_process_is_left_once_a_stop_that_raced_a_create_and_start_has_return
     Ok(())
 }
 
-async fn a_failing_container_that_is_stopped_as_it_starts_never_reports_success(rig: &mut Rig<'_>) -> Result<()> {
-    for (round, delay) in delays(rig, rounds(20, 200)).await?.into_iter().enumerate() {
-        let pod = rig.pod().await?;
-        let id = pod.create(&idle("app").command(&["false"])).await?;
-        let start = rig.start_container(&id);
-        sleep(delay).await;
-        if round % 2 == 0 {
-            rig.stop(&pod.id).await?
-        } else {
-            rig.stop_container(&id, 30).await?
-        }
-        let _ = start.await;
-        let status = rig.container_status(&id).await?;
-        if status.state() == ContainerExited {
-            let ending = (status.exit_code, &*status.reason);
-            // A stop signal that reaches runc's own process, before it has become the command, ends it with 2.
-            assert!(matches!(ending, (1 | 2 | 137, "Error") | (137, "ContainerStatusUnknown")), "{status:?}");
+#[test]
+fn a_failing_container_that_is_stopped_as_it_starts_never_reports_success_with_crun() {
+    crate::rig::test("crun", false, async |rig| stop_failing_containers(rig, "crun").await);
+}
+
+#[test]
+fn a_failing_container_that_is_stopped_as_it_starts_never_reports_success_with_runc() {
+    crate::rig::test("runc", false, async |rig| stop_failing_containers(rig, "runc").await);
+}
+
+async fn stop_failing_containers(rig: &Rig<'_>, runtime: &str) -> Result<()> {
+    let delays = delays(rig, rounds(20, 200)).await?;
+    for stops_the_pod in [true, false] {
+        // A stop signal that reaches runc's own process, before it has become the command, ends it with 2. A pod's stop
+        // sends none.
+        let may_give_2 = runtime == "runc" && !stops_the_pod;
+        let mut overlaps = 0;
+        for delay in &delays {
+            let pod = rig.pod().await?;
+            let id = pod.create(&idle("app").command(&["false"])).await?;
+            // The delay counts from here, so that no stop comes before the start.
+            let mut gate = rig.node.failpoints.hold("container.process:before");
+            let start = rig.start_container(&id);
+            gate.reached().await?;
+            gate.open();
+            sleep(*delay).await;
+            overlaps += usize::from(!start.is_finished());
+            if stops_the_pod {
+                rig.stop(&pod.id).await?
+            } else {
+                rig.stop_container(&id, 30).await?
+            }
+            let started = start.await;
+            let status = rig.container_status(&id).await?;
+            assert_eq!(status.state(), ContainerExited);
+            match (status.exit_code, &*status.reason) {
+                (1 | 137, "Error") => started?,
+                (2, "Error") if may_give_2 => started?,
+                (137, "ContainerStatusUnknown") => drop(started.refused(Code::Aborted, &[])?),
+                _ => bail!("after a stop at {delay:?}: {status:?}"),
+            }
             assert!([1, status.created_at, status.started_at, status.finished_at].is_sorted(), "{status:?}");
             rig.stop(&pod.id).await?;
             assert_eq!(rig.container_status(&id).await?, status);
+            rig.remove(&pod.id).await?;
         }
-        rig.remove(&pod.id).await?;
+        ensure!(overlaps > 0, "every start had finished before its stop");
     }
     Ok(())
 }
@@ -114,8 +138,25 @@ async fn a_failing_container_that_is_stopped_as_it_starts_never_reports_success(
 async fn a_cancelled_create_or_start_leaves_a_status_that_matches_reality(rig: &mut Rig<'_>) -> Result<()> {
     let delays = delays(rig, rounds(20, 100)).await?;
     let pod = rig.pod().await?;
+    // These cancels are certain to meet their call. The timed ones fall between the failpoints.
+    for point in ["rootfs:after", "commit:after", "launch:after", "process:before", "process:after"] {
+        let mut gate = rig.node.failpoints.hold(&format!("container.{point}"));
+        let config = idle(point);
+        let id = tokio::select! {
+            held = gate.reached() => held?.subject,
+            launched = pod.launch(&config) => bail!("the launch was not held at {point}: {launched:?}"),
+        };
+        rig.version().await?;
+        gate.open();
+        if point.starts_with("launch") || point.starts_with("process") {
+            let runs = async || (rig.state(&id).await? == ContainerRunning).then_some(()).context("it is not running");
+            eventually(runs).await.with_context(|| format!("a start that lost its caller at {point} must go on"))?;
+        }
+    }
     for (round, delay) in delays.into_iter().enumerate() {
-        let _ = tokio::time::timeout(delay, pod.launch(&idle(&round.to_string()))).await;
+        if let Ok(launched) = tokio::time::timeout(delay, pod.launch(&idle(&round.to_string()))).await {
+            launched?;
+        }
     }
     eventually(async || {
         for listed in rig.list_containers().await? {

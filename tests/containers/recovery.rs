@@ -157,17 +157,20 @@ async fn a_daemon_killed_at_any_moment_of_a_life_cycle_leaves_nothing(rig: &mut 
     let rounds = rounds(10, 200);
     life_cycle(rig.belay.cri.clone(), "timed".into()).await?;
     let length = started.elapsed();
+    let mut cuts = 0;
     for round in 0..rounds {
         let client = tokio::spawn(life_cycle(rig.belay.cri.clone(), format!("cut-{round}")));
         tokio::time::sleep(length.mul_f64(round as f64 / rounds as f64)).await;
         rig.belay.kill().await?;
         client.abort();
+        cuts += usize::from(std::fs::read_dir(rig.belay.root.join("pods"))?.next().is_some());
         // And once more during recovery.
         rig.belay.spawn()?;
         tokio::time::sleep(Duration::from_millis(round * 7 % 40)).await;
         rig.belay.crash().await?;
         rig.sweep().await?;
     }
+    ensure!(cuts > 0, "no kill came while there was a pod");
     Ok(())
 }
 

@@ -240,11 +240,10 @@ fn when_fork_fails_new_work_is_refused_and_a_removal_finishes_later() {
         belay.run(&pod("new")).await.failed(&cause)?;
         belay.exec_sync(&steady.container.id, &["true"], 0).await.failed(&cause)?;
         belay.remove(&doomed.sandbox.id).await.failed(&cause)?;
-        let container = belay.container_status(&doomed.container.id).await;
-        assert!(
-            container.is_err() || belay.exited(&doomed.container.id).await?.exit_code != 0,
-            "killing needs no fork"
-        );
+        match belay.container_status(&doomed.container.id).await {
+            Ok(_) => assert_ne!(belay.exited(&doomed.container.id).await?.exit_code, 0, "killing needs no fork"),
+            gone => drop(gone.refused(Code::NotFound, &[])?),
+        }
         steady.is_unchanged(&belay).await?;
 
         limit.set("max")?;
