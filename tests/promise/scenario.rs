@@ -68,7 +68,9 @@ impl Stage {
         )?;
         let rig = Rig::new(node, belay).await?;
         let app = Image::busybox()?.layer(Layer::default().file("one", "1").gzip());
-        let app = rig.registry.push("app", &app.layer(Layer::default().file("two", "2")).build());
+        rig.registry.push("app", &app.layer(Layer::default().file("two", "2")).build());
+        // From busybox's registry. From another, the first pull alone would download their shared layer.
+        let app = "lab.test/app:latest".to_owned();
         // A shared PID namespace brings the most steps.
         let pod = if scenario.pulls() { pod("web").host_network() } else { pod("web").shared_pid() };
         Ok((Self { scenario, pod, app }, rig.belay))
