@@ -75,9 +75,7 @@ fn scrape(pods: &Pods) -> String {
     }
     build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
     let creates = sandboxes.iter().filter(|sandbox| sandbox.phase() == Phase::Creating);
-    let oldest = creates
-        .filter_map(|sandbox| sandbox.read(|snapshot| Some(snapshot.timeline.entries.first()?.began.elapsed())))
-        .max();
+    let oldest = creates.filter_map(|sandbox| Some(sandbox.timeline.began()?.elapsed())).max();
     let oldest = ConstGauge::new(oldest.unwrap_or_default().as_secs_f64());
     let count = |count: usize| ConstGauge::new(count as i64);
     let pending_dels = count(sandboxes.iter().filter(|sandbox| sandbox.read(Snapshot::has_pending_del)).count());

@@ -9,7 +9,7 @@ use crate::base::error::Result;
 use crate::base::failpoint;
 use crate::host::share::REMOVALS;
 use crate::host::{blocking, fs, mount};
-use crate::lifecycle::progress::Progress;
+use crate::monitor::progress::Progress;
 
 impl State {
     pub(super) async fn write_record(&mut self) -> Result<()> {

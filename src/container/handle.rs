@@ -1,6 +1,5 @@
 //! A container as everyone sees it: what never changes, and the status that its owner last published.
 
-use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -19,8 +18,9 @@ use crate::base::id::Id;
 use crate::format_err;
 use crate::host::cgroup::Tracker;
 use crate::host::record::RecordFile;
-use crate::lifecycle::progress::{Progress, Run};
+use crate::lifecycle::Timeline;
 use crate::monitor::progress::ProgressFiles;
+use crate::monitor::progress::{Progress, Run};
 use crate::node::Node;
 
 /// More would compete for the container's CPU time with the commands that have started, and make those time out. It is
@@ -33,6 +33,7 @@ pub struct Container {
     pub span: Span,
     /// Fired by the owner when the container begins to end. Slow steps watch it.
     pub token: CancellationToken,
+    pub timeline: Timeline,
     pub(super) node: Arc<Node>,
     pub(super) status: watch::Receiver<Status>,
     /// The execs whose monitors are being launched, and the calls to runsc. They do not go through the owner, so the
@@ -49,8 +50,6 @@ pub struct Status {
     pub progress: Progress,
     /// False once the teardown has seen that none of its processes is left, and before the start.
     pub may_have_processes: bool,
-    /// What its create or its start is doing, or did last.
-    pub action: Cow<'static, str>,
     /// Why it could not start, or why its exit code is unknown.
     pub message: String,
     pub user: Option<LinuxContainerUser>,
@@ -70,10 +69,6 @@ impl Container {
     pub async fn processes_ended(&self) {
         self.token.cancelled().await;
         let _ = self.status.clone().wait_for(|status| !status.may_have_processes).await;
-    }
-
-    pub fn latest_action(&self) -> String {
-        self.status.borrow().action.to_string()
     }
 
     pub fn stopped_during_create(&self) -> Error {

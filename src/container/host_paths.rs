@@ -71,7 +71,7 @@ impl State {
     }
 
     async fn look_up<T: Send + 'static>(&self, path: &str, work: fn(&Path) -> Result<T>) -> Result<T> {
-        self.begin(format!("the look-up of the host path {path:.300?}").into());
+        self.container.timeline.begin_part(format!("the look-up of the host path {path:.300?}"));
         self.until_stopped(failpoint::around(
             "container.host-path",
             &self.container.id,

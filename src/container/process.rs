@@ -17,8 +17,8 @@ use crate::host::call::GRACE;
 use crate::host::cgroup::kill_members;
 use crate::host::process::{Process, wait_for_end};
 use crate::host::{blocking, now};
-use crate::lifecycle::progress::{Ending, Exit, Progress, Run};
 use crate::monitor::client::Monitor;
+use crate::monitor::progress::{Ending, Exit, Progress, Run};
 use crate::monitor::protocol::{ContainerOrder, Order, Report};
 use crate::{bail, ensure};
 

@@ -14,9 +14,9 @@ use crate::base::id::Id;
 use crate::host::cgroup::kill_members;
 use crate::host::record::{self, Contents, RecordFile};
 use crate::image::Lease;
-use crate::lifecycle::progress::{Ending, Progress};
 use crate::lifecycle::{Goal, Machine};
 use crate::monitor::progress::ProgressFiles;
+use crate::monitor::progress::{Ending, Progress};
 use crate::node::Node;
 
 /// What was found for one sandbox id.

@@ -30,7 +30,7 @@ impl State {
 
     /// A volume may be on a dead mount, so the thread is left behind at a stop. It labels no further file.
     async fn relabel(&self, volume: PathBuf, label: Label) -> Result<()> {
-        self.begin(format!("the relabelling of {volume:.300?}").into());
+        self.container.timeline.begin_part(format!("the relabelling of {volume:.300?}"));
         let container = self.container.clone();
         let work =
             move |volume: &Path| relabel(volume, &label, &container.node.layout, || container.token.is_cancelled());

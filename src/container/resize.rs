@@ -15,7 +15,7 @@ use crate::base::error::{Context, Result};
 use crate::base::failpoint;
 use crate::host::call::Call;
 use crate::host::cgroup::Driver;
-use crate::lifecycle::progress::Progress;
+use crate::monitor::progress::Progress;
 
 impl State {
     /// What `change` leaves at zero stays as it is.

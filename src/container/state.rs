@@ -1,6 +1,5 @@
 //! What a container's steps hand on to each other. Only the pod's owner task has it.
 
-use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -19,13 +18,13 @@ use crate::base::id::Id;
 use crate::cdi::Edits;
 use crate::format_err;
 use crate::image::Lease;
-use crate::lifecycle::progress::{Progress, Run};
+use crate::monitor::progress::{Progress, Run};
 use crate::node::Node;
 
 pub struct State {
     pub container: Arc<Container>,
     pub status: watch::Sender<Status>,
-    /// Why the create or the start has failed.
+    /// Why the create or the start has failed, as the owner tells it.
     pub failure: Option<Error>,
     /// Keeps the image's layers on the disk until the container is gone.
     _layers: Vec<Lease>,
@@ -67,7 +66,6 @@ impl State {
         let status = watch::Sender::new(Status {
             progress,
             may_have_processes: false,
-            action: "start".into(),
             message: String::new(),
             user: None,
             resources: record.resources.clone(),
@@ -77,6 +75,7 @@ impl State {
             record,
             span,
             token: CancellationToken::new(),
+            timeline: Default::default(),
             node: node.clone(),
             status: status.subscribe(),
             launches: TaskTracker::new(),
@@ -98,11 +97,6 @@ impl State {
             unwatched: None,
             is_left_over: false,
         }
-    }
-
-    /// Names what the create or the start does next, for errors, Events and `belay explain`.
-    pub fn begin(&self, action: Cow<'static, str>) {
-        self.status.send_modify(|status| status.action = action);
     }
 
     pub(super) fn plan(&self) -> Result<Arc<Plan>> {

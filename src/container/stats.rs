@@ -13,7 +13,7 @@ use crate::base::error::Result;
 use crate::host::cgroup::{Usage, members};
 use crate::host::share::SCANS;
 use crate::host::{fs, now};
-use crate::lifecycle::progress::Progress;
+use crate::monitor::progress::Progress;
 
 /// `mountpoint` is how kubelet finds the filesystem.
 pub fn filesystem_usage(mountpoint: &std::path::Path, timestamp: i64, usage: fs::Usage) -> FilesystemUsage {

@@ -3,6 +3,7 @@
 //! A release looks at the host, can be repeated, and also undoes a half-made step. So one teardown serves a failed
 //! create or start, an exit, a stop, a removal and recovery.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use futures_util::FutureExt;
@@ -13,7 +14,8 @@ use crate::base::error::Result;
 use crate::lifecycle::Verb::{self, Acquire, Release};
 use crate::lifecycle::{self};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::VariantArray, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Step {
     // CreateContainer
     Record,
@@ -21,6 +23,7 @@ pub enum Step {
     Cdi,
     HostPaths,
     Rootfs,
+    #[strum(serialize = "apparmor")]
     AppArmor,
     Spec,
     Volumes,
@@ -37,23 +40,36 @@ pub enum Step {
 }
 
 impl State {
-    /// `None` if there is nothing to do.
+    /// `None` if there is nothing to do. There is no wildcard, so a step without its release does not compile.
     pub fn work(&mut self, verb: Verb, step: Step) -> Option<BoxFuture<'_, Result<()>>> {
         Some(match (step, verb) {
             (Step::Record, Acquire) => self.write_record().boxed(),
             (Step::Record, Release) => self.remove_record().boxed(),
             (Step::Layer, Acquire) => self.make_writable_layer().boxed(),
             (Step::Layer, Release) => self.remove_writable_layer().boxed(),
-            (Step::Cdi, Acquire) if self.wants_cdi_devices() => self.look_up_cdi_devices().boxed(),
+            (Step::Cdi, _) if !self.wants_cdi_devices() => return None,
+            (Step::Cdi, Acquire) => self.look_up_cdi_devices().boxed(),
             (Step::HostPaths, Acquire) => self.look_up_host_paths().boxed(),
+            // These only read.
+            (Step::Cdi | Step::HostPaths, Release) => return None,
             (Step::Rootfs, Acquire) => self.mount_rootfs().boxed(),
             (Step::Rootfs, Release) => self.remove_bundle().boxed(),
-            (Step::AppArmor, Acquire) if self.needs_apparmor() => self.load_apparmor().boxed(),
-            (Step::AppArmor, Release) if self.needs_apparmor() => self.kill_helpers().boxed(),
+            (Step::AppArmor, _) if !self.needs_apparmor() => return None,
+            (Step::AppArmor, Acquire) => self.load_apparmor().boxed(),
+            (Step::AppArmor, Release) => self.kill_helpers().boxed(),
             (Step::Spec, Acquire) => self.write_spec().boxed(),
-            (Step::Volumes, Acquire) if self.volumes.is_some() => self.fill_volumes().boxed(),
-            (Step::Relabel, Acquire) if self.has_labels() => self.relabel_volumes().boxed(),
+            (Step::Volumes, _) if self.volumes.is_none() => return None,
+            (Step::Volumes, Acquire) => self.fill_volumes().boxed(),
+            // These go with the bundle and the layer.
+            (Step::Spec | Step::Volumes, Release) => return None,
+            (Step::Relabel, _) if !self.has_labels() => return None,
+            (Step::Relabel, Acquire) => self.relabel_volumes().boxed(),
+            // Not undone: no running process has this MCS level any more.
+            (Step::Relabel, Release) => return None,
             (Step::Commit, Acquire) => self.commit().boxed(),
+            (Step::Commit, Release) => return None,
+            // The step `Process` makes these three.
+            (Step::Cgroup | Step::Runtime | Step::Monitor, Acquire) => return None,
             (Step::Cgroup, Release) => self.remove_cgroup().boxed(),
             (Step::Runtime, Release) => self.container.delete_in_runtime().boxed(),
             (Step::Launch, Acquire) => self.record_launch().boxed(),
@@ -61,27 +77,11 @@ impl State {
             (Step::Monitor, Release) => self.kill_helpers().boxed(),
             (Step::Process, Acquire) => self.start_process().boxed(),
             (Step::Process, Release) => self.kill().boxed(),
-            _ => return None,
         })
     }
 }
 
 impl Step {
-    /// What acquiring it waits for, in words that follow "waiting for" or "aborted during".
-    pub fn action(self) -> &'static str {
-        match self {
-            Self::Record | Self::Commit | Self::Launch => "the write of its record",
-            Self::Layer | Self::Rootfs => "the set-up of its root filesystem",
-            Self::Cdi => "the look-up of its CDI devices",
-            Self::Relabel => "the relabelling of its volumes",
-            Self::HostPaths => "the look-up of its host paths",
-            Self::AppArmor => "the load of the AppArmor profile",
-            Self::Spec => "the write of its OCI spec",
-            Self::Volumes => "the copy into its image's volumes",
-            Self::Cgroup | Self::Runtime | Self::Monitor | Self::Process => "the OCI runtime's create and start",
-        }
-    }
-
     /// Whether a process may be left in the container, or its start may still make one.
     pub fn may_have_processes(held: &BTreeSet<Self>, has_exited: bool) -> bool {
         held.contains(&Self::Process) || held.contains(&Self::Launch) && !has_exited
@@ -89,23 +89,6 @@ impl Step {
 }
 
 impl lifecycle::Step for Step {
-    const ALL: &[Self] = &[
-        Self::Record,
-        Self::Layer,
-        Self::Cdi,
-        Self::HostPaths,
-        Self::Rootfs,
-        Self::AppArmor,
-        Self::Spec,
-        Self::Volumes,
-        Self::Relabel,
-        Self::Commit,
-        Self::Cgroup,
-        Self::Runtime,
-        Self::Launch,
-        Self::Monitor,
-        Self::Process,
-    ];
     const COMMIT: Self = Self::Commit;
 
     /// These must come first, since a step that is kept holds back the release of all before it.
@@ -118,23 +101,17 @@ impl lifecycle::Step for Step {
         true
     }
 
-    fn name(self) -> &'static str {
-        match self {
-            Self::Record => "record",
-            Self::Layer => "layer",
-            Self::Cdi => "cdi",
-            Self::HostPaths => "host-paths",
-            Self::Rootfs => "rootfs",
-            Self::AppArmor => "apparmor",
-            Self::Spec => "spec",
-            Self::Volumes => "volumes",
-            Self::Relabel => "relabel",
-            Self::Commit => "commit",
-            Self::Cgroup => "cgroup",
-            Self::Runtime => "runtime",
-            Self::Launch => "launch",
-            Self::Monitor => "monitor",
-            Self::Process => "process",
-        }
+    fn acquiring(self) -> Cow<'static, str> {
+        Cow::Borrowed(match self {
+            Self::Record | Self::Commit | Self::Launch => "the write of its record",
+            Self::Layer | Self::Rootfs => "the set-up of its root filesystem",
+            Self::Cdi => "the look-up of its CDI devices",
+            Self::Relabel => "the relabelling of its volumes",
+            Self::HostPaths => "the look-up of its host paths",
+            Self::AppArmor => "the load of the AppArmor profile",
+            Self::Spec => "the write of its OCI spec",
+            Self::Volumes => "the copy into its image's volumes",
+            Self::Cgroup | Self::Runtime | Self::Monitor | Self::Process => "the OCI runtime's create and start",
+        })
     }
 }

@@ -9,7 +9,7 @@ use super::{Service, has_labels};
 use crate::base::api::{self, *};
 use crate::base::error::Result;
 use crate::container::Container;
-use crate::lifecycle::progress::{Ending, Exit, Progress};
+use crate::monitor::progress::{Ending, Exit, Progress};
 
 /// containerd's codes, which kubelet and its users know.
 const START_ERROR: i32 = 128;

@@ -7,10 +7,8 @@ use tokio::time::{Instant, interval_at, sleep};
 
 use super::Service;
 use super::admin::describe_deferred_del;
-use crate::base::error::Result;
 use crate::base::id::Id;
 use crate::kube::{PodRef, Reason};
-use crate::pod::sandbox::Snapshot;
 
 const SLOW: Duration = Duration::from_secs(10);
 /// The pause between the reports of one call doubles up to this.
@@ -41,13 +39,6 @@ impl Service {
         }
     }
 
-    pub(super) async fn stop_sandbox(&self, id: &str) -> Result<()> {
-        let stop = self.pods.stop(id);
-        let Ok(sandbox) = self.pods.sandbox(id) else { return stop.await };
-        let Some(pod) = PodRef::of(&sandbox.record.config) else { return stop.await };
-        self.reporting_if_slow(&pod, || sandbox.read(|snapshot| snapshot.timeline.latest_action()), stop).await
-    }
-
     pub(super) async fn report_failing_dels(self) {
         let mut failing = self.pods.failing_teardowns();
         let mut reminder = interval_at(Instant::now() + REMINDER, REMINDER);
@@ -65,8 +56,7 @@ impl Service {
 
     fn report_failing_del(&self, id: &str) -> Option<()> {
         let sandbox = self.pods.sandbox(id).ok()?;
-        let holds_pod = |snapshot: &Snapshot| snapshot.has_pending_del() && snapshot.cni.deferred.is_none();
-        let failing = sandbox.read(|snapshot| snapshot.timeline.failing.clone().filter(|_| holds_pod(snapshot)))?;
+        let failing = sandbox.read(|snapshot| snapshot.failing.clone().filter(|_| snapshot.is_held_by_del()))?;
         let seconds = failing.since.elapsed().as_secs();
         let message =
             format!("{} has been failing for {seconds}s, and is being retried: {}", failing.action, failing.why);

@@ -89,7 +89,7 @@ impl RuntimeService for Service {
     }
 
     async fn remove_pod_sandbox(&self, request: Request<RemovePodSandboxRequest>) -> Reply<RemovePodSandboxResponse> {
-        self.pods.remove(&request.get_ref().pod_sandbox_id).await?;
+        self.remove_sandbox(&request.get_ref().pod_sandbox_id).await?;
         reply(RemovePodSandboxResponse {})
     }
 

@@ -1,18 +1,47 @@
-//! Sandboxes as CRI shows them.
+//! RunPodSandbox, StopPodSandbox and RemovePodSandbox, and sandboxes as CRI shows them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::{Service, has_labels, stats};
+use super::starting::CREATE_OF_SANDBOX;
+use super::{Service, about_pod, has_labels, stats, validate};
 use crate::base::api::*;
-use crate::base::error::Result;
+use crate::base::error::{Result, if_found};
+use crate::base::id::Id;
+use crate::kube::PodRef;
 use crate::lifecycle::Phase;
 use crate::pod::Sandbox;
 use crate::pod::sandbox::Snapshot;
 
 impl Service {
+    /// The create is aborted if its caller leaves, its id is stopped or removed, or its pod is deleted.
+    pub(super) async fn run_sandbox(&self, request: RunPodSandboxRequest) -> Result<Id> {
+        about_pod(request.config.as_ref());
+        let handler = self.pods.node.handlers.find(&request.runtime_handler)?;
+        let config = Arc::new(validate::sandbox(request.config)?);
+        let waits_for = || match config.metadata.as_ref().and_then(|pod| self.pods.newest_sandbox_of(pod)) {
+            Some(sandbox) => sandbox.timeline.latest_action(),
+            None => CREATE_OF_SANDBOX.into(),
+        };
+        let run = |unwanted| self.pods.run(config.clone(), handler, unwanted);
+        self.abort_if_pod_deleted(&config, None, waits_for, run).await
+    }
+
+    /// An unknown sandbox holds nothing, so for that this is OK.
+    pub(super) async fn stop_sandbox(&self, id: &str) -> Result<()> {
+        let Some(sandbox) = if_found(self.pods.sandbox(id))? else { return Ok(()) };
+        let stop = self.pods.stop(&sandbox);
+        let Some(pod) = PodRef::of(&sandbox.record.config) else { return stop.await };
+        self.reporting_if_slow(&pod, || sandbox.timeline.latest_action(), stop).await
+    }
+
+    pub(super) async fn remove_sandbox(&self, id: &str) -> Result<()> {
+        let Some(sandbox) = if_found(self.pods.sandbox(id))? else { return Ok(()) };
+        self.pods.remove(&sandbox).await
+    }
+
     fn select_sandboxes(&self, id: &str, labels: &BTreeMap<String, String>) -> impl Iterator<Item = Arc<Sandbox>> {
         // An id is answered from the first instant. kubelet never filters by one.
         let is_shown = move |sandbox: &Arc<Sandbox>| !id.is_empty() || sandbox.read(Snapshot::is_listed);

@@ -18,21 +18,9 @@ use crate::lifecycle::{Cause, Phase};
 use crate::pod::sandbox::Action;
 use crate::pod::{Sandbox, Unwanted};
 
-const CREATE_OF_SANDBOX: &str = "create of the sandbox";
+pub(super) const CREATE_OF_SANDBOX: &str = "create of the sandbox";
 
 impl Service {
-    pub(super) async fn run_sandbox(&self, request: RunPodSandboxRequest) -> Result<Id> {
-        about_pod(request.config.as_ref());
-        let handler = self.pods.node.handlers.find(&request.runtime_handler)?;
-        let config = Arc::new(validate::sandbox(request.config)?);
-        let waits_for = || match config.metadata.as_ref().and_then(|pod| self.pods.newest_sandbox_of(pod)) {
-            Some(sandbox) => sandbox.read(|snapshot| snapshot.timeline.latest_action()),
-            None => CREATE_OF_SANDBOX.into(),
-        };
-        let run = |unwanted| self.pods.run(config.clone(), handler, unwanted);
-        self.abort_if_pod_deleted(&config, None, waits_for, run).await
-    }
-
     /// Returns the image's id.
     pub(super) async fn pull(&self, request: PullImageRequest) -> Result<String> {
         let PullImageRequest { image, auth, sandbox_config } = request;
@@ -108,13 +96,13 @@ impl Service {
         };
         let call = self.abort_if_pod_deleted(config, Some(action), waits_for, call);
         match sandbox {
-            Some(sandbox) => sandbox.calls.track(action.clone(), call).await,
+            Some(sandbox) => sandbox.calls.track(action, call).await,
             None => call.await,
         }
     }
 
     /// `call` must end once the future that it is given resolves. The sandbox's create has no `action`.
-    async fn abort_if_pod_deleted<T, F: Future<Output = Result<T>>>(
+    pub(super) async fn abort_if_pod_deleted<T, F: Future<Output = Result<T>>>(
         &self,
         config: &PodSandboxConfig,
         action: Option<&Action>,

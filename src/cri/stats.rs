@@ -12,7 +12,7 @@ use crate::base::error::Result;
 use crate::ensure;
 use crate::host::cgroup::Usage;
 use crate::host::{now, share};
-use crate::lifecycle::progress::Progress;
+use crate::monitor::progress::Progress;
 use crate::network::INTERFACE;
 use crate::pod::Sandbox;
 

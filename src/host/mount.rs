@@ -67,7 +67,7 @@ pub fn overlay(layers: &[PathBuf], writable: Option<&Path>, labels: Option<&Labe
         std::env::set_current_dir("/proc/self/fd")?;
         Ok(mount(Some("overlay"), &absolute_target, Some("overlay"), flags, Some(options.as_str()))?)
     };
-    let (mounted, ()) = on_spare_thread(mount_from_descriptors, || ());
+    let mounted = on_spare_thread(mount_from_descriptors);
     mounted.with_context(|| format!("mounting an overlay of {} layers on {}", lower.len(), target.display()))
 }
 

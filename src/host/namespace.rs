@@ -9,7 +9,6 @@ use nix::sched::CloneFlags;
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
-use super::fs::path_of;
 use super::sys;
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::format_err;
@@ -93,32 +92,16 @@ impl Namespace {
             File::open(&pin).and_then(enter).with_context(|| format!("entering {}", pin.display()))?;
             work()
         };
-        on_spare_thread(enter_and_work, || ()).0
+        on_spare_thread(enter_and_work)
     }
 }
 
 /// The thread ends with the work, so no later work can find itself in a pod's namespace.
-pub(super) fn on_spare_thread<T: Send, U>(
-    work: impl FnOnce() -> Result<T> + Send,
-    meanwhile: impl FnOnce() -> U,
-) -> (Result<T>, U) {
+pub(super) fn on_spare_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, work).context("starting a thread");
-        let other = meanwhile();
-        (
-            thread.and_then(|thread| thread.join().unwrap_or_else(|_| Err(format_err!(Other, "a thread panicked")))),
-            other,
-        )
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work).context("starting a thread")?;
+        thread.join().unwrap_or_else(|_| Err(format_err!(Other, "a thread panicked")))
     })
-}
-
-/// Namespaces that only these descriptors hold. They vanish when dropped, or with the daemon, and so need no record.
-pub struct Unpinned(Vec<(Namespace, File)>);
-
-impl Unpinned {
-    pub fn pin(self, dir: &Path) -> Result<()> {
-        self.0.iter().try_for_each(|(namespace, file)| namespace.pin_file(&path_of(file), dir))
-    }
 }
 
 /// New namespaces, and what to set in them.
@@ -132,17 +115,13 @@ pub struct Setup {
 
 impl Setup {
     /// Not for a user namespace, which a process with threads cannot make.
-    pub fn make_during<T>(&self, other_work: impl FnOnce() -> T) -> (Result<Unpinned>, T) {
-        let open = |&namespace: &Namespace| {
-            let path = format!("/proc/thread-self/ns/{}", namespace.name());
-            Ok((namespace, File::open(&path).context(&path)?))
-        };
-        let make = || {
+    pub fn make_and_pin(&self, dir: &Path) -> Result<()> {
+        let pin = |one: &Namespace| one.pin_file(format!("/proc/thread-self/ns/{}", one.name()).as_ref(), dir);
+        on_spare_thread(|| {
             self.unshare()?;
             self.apply()?;
-            self.namespaces.iter().map(open).collect::<Result<_>>().map(Unpinned)
-        };
-        on_spare_thread(make, other_work)
+            self.namespaces.iter().try_for_each(pin)
+        })
     }
 
     pub fn unshare(&self) -> Result<()> {

@@ -59,7 +59,7 @@ pub fn with_copies<T: Send>(copies: &[SharedCopy], work: impl FnOnce() -> Result
         }
         work()
     };
-    on_spare_thread(mount_and_work, || ()).0
+    on_spare_thread(mount_and_work)
 }
 
 const CLONE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC);

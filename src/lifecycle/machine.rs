@@ -209,8 +209,7 @@ impl<S: Step> Machine<S> {
         self.goal = self.goal.max(goal);
         if self.cause.is_none() {
             self.cause = Some(cause);
-            // Releasing a sandbox's commit writes the goal to its record, which an unfinished create needs too.
-            self.held.insert(S::COMMIT);
+            self.held.extend(S::ALWAYS_RELEASED);
             self.effects.push(Effect::Cancel(cause));
             self.reply_to(|waits_for| matches!(waits_for, WaitsFor::Queued(_)), Reply::TooLate);
         }

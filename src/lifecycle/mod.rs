@@ -2,19 +2,23 @@
 //! does I/O.
 
 mod machine;
-pub mod progress;
+mod timeline;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
 pub use self::machine::Machine;
+pub use self::timeline::{Entry, Timeline};
 
 /// Something that is acquired, and later released.
-pub trait Step: Copy + Ord + 'static {
+pub trait Step: Copy + Ord + strum::VariantArray + Into<&'static str> {
     /// In the order of acquiring. The teardown releases them in reverse. The first is the record.
-    const ALL: &[Self];
+    const ALL: &[Self] = Self::VARIANTS;
     /// The last step of the create. Any that follow it are the start.
     const COMMIT: Self;
+    /// A step that every teardown releases, even if it was never reached.
+    const ALWAYS_RELEASED: Option<Self> = None;
 
     /// Whether a stop leaves this step in place.
     fn is_kept_until_removal(self) -> bool;
@@ -22,8 +26,19 @@ pub trait Step: Copy + Ord + 'static {
     /// Whether this step must not be released while the `later` one is held.
     fn is_needed_by(self, later: Self) -> bool;
 
+    /// What acquiring it waits for, in words that follow "waiting for" or "aborted during".
+    fn acquiring(self) -> Cow<'static, str> {
+        format!("set-up of {}", self.name()).into()
+    }
+
+    fn action(self, verb: Verb) -> Cow<'static, str> {
+        if verb == Verb::Acquire { self.acquiring() } else { format!("release of {}", self.name()).into() }
+    }
+
     /// For failpoints, metrics and `belay explain`.
-    fn name(self) -> &'static str;
+    fn name(self) -> &'static str {
+        self.into()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -141,6 +156,12 @@ pub enum Reply {
     AlreadyStarted,
     /// The sandbox or container was already ending, so the request did not run.
     TooLate,
+}
+
+impl<S> Effect<S> {
+    pub fn cancellation(&self) -> Option<Cause> {
+        if let Self::Cancel(cause) = self { Some(*cause) } else { None }
+    }
 }
 
 impl Request {

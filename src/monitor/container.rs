@@ -11,6 +11,7 @@ use super::daemon::report;
 use super::log::Log;
 use super::process::ExitWatch;
 use super::progress::ProgressFiles;
+use super::progress::{Ending, Exit, Progress, Run};
 use super::protocol::{ContainerOrder, Report, SHARED_COPIES_FILE, SOCKET};
 use super::relay::{Ends, Relay};
 use super::runtime::{Invocation, adopt_orphans};
@@ -19,7 +20,6 @@ use crate::format_err;
 use crate::host::cgroup::{OomWatch, kill_members};
 use crate::host::process::Identity;
 use crate::host::{channel, fs, now, propagation, share_pipe};
-use crate::lifecycle::progress::{Ending, Exit, Progress, Run};
 
 const RECORD_RETRY: Duration = Duration::from_millis(250);
 

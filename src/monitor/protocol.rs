@@ -9,11 +9,11 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::kernel::Kernel;
+use super::progress::Run;
 use crate::base::id::Id;
 use crate::host::namespace::{Namespace, Setup};
 use crate::host::record::RecordFile;
 use crate::host::selinux::Labels;
-use crate::lifecycle::progress::Run;
 
 /// In a container's bundle: where its monitor takes [`Request`]s.
 pub const SOCKET: &str = "monitor.sock";

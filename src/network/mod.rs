@@ -5,6 +5,7 @@ pub mod config;
 pub mod leases;
 pub mod plugin;
 pub mod result;
+pub mod same_name;
 
 use std::collections::HashMap;
 use std::path::PathBuf;

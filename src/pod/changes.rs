@@ -12,7 +12,7 @@ use crate::base::api::ContainerEventType::{
 use crate::base::id::Id;
 use crate::host::now;
 use crate::lifecycle::Phase;
-use crate::lifecycle::progress::Progress;
+use crate::monitor::progress::Progress;
 
 /// How far a reader may fall behind.
 pub const BACKLOG: usize = 1024;
@@ -53,9 +53,9 @@ impl Sent {
 pub(super) fn of_sandbox(snapshot: &Snapshot) -> &'static [ContainerEventType] {
     match snapshot.phase {
         _ if !snapshot.has_been_ready() => &[],
+        _ if snapshot.is_hidden => &[Deleted],
         Phase::Ready => &[Created, Started],
         Phase::Gone => &[Stopped, Deleted],
-        _ if snapshot.is_removed => &[Stopped, Deleted],
         _ => &[Stopped],
     }
 }

@@ -15,8 +15,8 @@ const FAILED_KEPT: usize = 64;
 
 pub struct Index {
     pub sandboxes: Mutex<id::Index<Sandbox>>,
-    /// Sandboxes that have been removed, and whose CNI DEL is deferred. CRI does not know them.
-    pub removed: Mutex<id::Index<Sandbox>>,
+    /// The sandboxes that CRI does not know.
+    pub hidden: Mutex<id::Index<Sandbox>>,
     pub containers: Mutex<id::Index<Container>>,
     /// For `belay explain`, newest first: removed sandboxes whose create had failed, or whose DEL was abandoned.
     pub failed: Mutex<VecDeque<Arc<Sandbox>>>,
@@ -29,7 +29,7 @@ impl Index {
     pub fn new() -> Self {
         Self {
             sandboxes: Mutex::default(),
-            removed: Mutex::default(),
+            hidden: Mutex::default(),
             containers: Mutex::default(),
             failed: Mutex::default(),
             failing_teardowns: broadcast::Sender::new(128),
@@ -39,8 +39,8 @@ impl Index {
 
     /// Files the sandbox by its snapshot. One that moves is in both maps meanwhile, and never in neither.
     pub fn insert_sandbox(&self, sandbox: &Arc<Sandbox>) {
-        if sandbox.read(|snapshot| snapshot.is_removed) {
-            lock(&self.removed).insert(sandbox.id.clone(), sandbox.clone());
+        if sandbox.read(|snapshot| snapshot.is_hidden) {
+            lock(&self.hidden).insert(sandbox.id.clone(), sandbox.clone());
             lock(&self.sandboxes).remove(&sandbox.id);
         } else {
             lock(&self.sandboxes).insert(sandbox.id.clone(), sandbox.clone());
@@ -48,12 +48,12 @@ impl Index {
     }
 
     pub fn remove_sandbox(&self, sandbox: &Arc<Sandbox>) {
-        if sandbox.read(|snapshot| snapshot.timeline.create_error.is_some() || snapshot.timeline.abandoned.is_some()) {
+        if sandbox.read(|snapshot| snapshot.create_error.is_some() || snapshot.abandoned.is_some()) {
             let mut failed = lock(&self.failed);
             failed.truncate(FAILED_KEPT - 1);
             failed.push_front(sandbox.clone());
         }
         lock(&self.sandboxes).remove(&sandbox.id);
-        lock(&self.removed).remove(&sandbox.id);
+        lock(&self.hidden).remove(&sandbox.id);
     }
 }

@@ -12,14 +12,13 @@ use crate::lifecycle::{Cause, Effect, Event, Goal, Machine, Phase, Reply, Reques
 /// `Key` names a container.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PodMachine<Key> {
-    /// Absent if recovery found containers and no sandbox that it could read.
-    pub sandbox: Option<Machine<SandboxStep>>,
+    pub sandbox: Machine<SandboxStep>,
     pub containers: BTreeMap<Key, Machine<ContainerStep>>,
 }
 
 impl<Key: Ord> PodMachine<Key> {
     pub fn phase(&self) -> Phase {
-        self.sandbox.as_ref().map_or(Phase::Gone, Machine::phase)
+        self.sandbox.phase()
     }
 
     pub fn is_gone(&self) -> bool {
@@ -27,11 +26,7 @@ impl<Key: Ord> PodMachine<Key> {
     }
 
     pub fn on_sandbox(&mut self, event: Event) -> Vec<Effect<SandboxStep>> {
-        let is_gone = self.phase() == Phase::Gone;
-        match &mut self.sandbox {
-            Some(sandbox) if !is_gone => sandbox.on(event),
-            _ => after_removal(event),
-        }
+        if self.phase() == Phase::Gone { after_removal(event) } else { self.sandbox.on(event) }
     }
 
     /// Begins a container's create, unless the sandbox is not ready. So once a sandbox is stopping, its teardown knows

@@ -19,6 +19,26 @@ pub enum Call {
     ResizeContainer(Id, Box<LinuxContainerResources>),
 }
 
+impl Call {
+    /// `None` if it is for the sandbox.
+    pub fn container(&self) -> Option<Id> {
+        match self {
+            Self::Sandbox(_) | Self::ResizeSandbox(_) => None,
+            Self::CreateContainer(new) => Some(new.id.clone()),
+            Self::Container(id, _) | Self::ResizeContainer(id, _) => Some(id.clone()),
+        }
+    }
+
+    /// What it asks of the machine.
+    pub fn request(&self) -> Request {
+        match self {
+            Self::Sandbox(request) | Self::Container(_, request) => *request,
+            Self::ResizeSandbox(_) | Self::ResizeContainer(..) => Request::Resize,
+            Self::CreateContainer(_) => Request::Create,
+        }
+    }
+}
+
 /// The pod's size, as kubelet last told it. kubelet itself sets it on the pod's cgroup.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Resources {

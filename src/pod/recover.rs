@@ -1,20 +1,19 @@
 //! Taking up the pods that an earlier daemon left. No record can make this fail.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
-use tracing::{Span, error};
+use tracing::error;
 
+use super::machine::SandboxStep;
 use super::mailbox::Mailbox;
 use super::owner::Owner;
 use super::requests::Pods;
 use super::sandbox::{self, Intent, Isolation, Progress, Record, Stage, Stored};
-use crate::base::api::{PodSandboxConfig, PodSandboxMetadata};
 use crate::base::error::{Kind, Result};
 use crate::base::id::Id;
-use crate::base::lock;
 use crate::container;
 use crate::host::record::{self, Contents, RecordFile};
+use crate::lifecycle::{Goal, Machine};
 
 /// Reads a sandbox's record as recovery does, for fuzzers.
 #[doc(hidden)]
@@ -42,26 +41,41 @@ impl Pods {
             let found = containers.remove(&id).unwrap_or_default();
             let (mailbox, messages) = Mailbox::new();
             let others = self.all_sandboxes();
-            let (state, machine) =
+            let (state, goal) =
                 sandbox::State::recover(&self.node, id, stored, isolation, found.unread, mailbox, others.iter());
-            let sandbox = state.sandbox.clone();
-            let mut owner = Owner::new(&self.node, &self.index, Some((state, machine)));
-            found.containers.into_iter().for_each(|one| owner.adopt(one.recover(&self.node, Some(&sandbox.span))));
-            self.index.insert_sandbox(&sandbox);
-            owners.push((owner, messages));
+            let machine = Machine::recover(SandboxStep::Commit, goal);
+            owners.push((self.adopt(state, machine, found.containers, true), messages));
         }
         for (id, found) in containers {
-            // The containers of a sandbox that a later release wrote keep running. Those with no sandbox are removed.
-            let pod = unread.contains(&id).then(Span::none);
-            let mut owner = Owner::new(&self.node, &self.index, None);
-            found.containers.into_iter().for_each(|one| owner.adopt(one.recover(&self.node, pod.as_ref())));
+            // The containers of a sandbox that a later release wrote keep running, and its record must not be touched.
+            // Those with no sandbox are removed.
+            let has_sandbox = unread.contains(&id);
+            let machine = match has_sandbox {
+                true => Machine::recover(SandboxStep::Record, Goal::Run),
+                false => Machine::recover(SandboxStep::ContainerRecords, Goal::Remove),
+            };
             let (mailbox, messages) = Mailbox::new();
-            lock(&self.orphans).insert(id, mailbox);
-            owners.push((owner, messages));
+            let state = sandbox::State::stand_in(&self.node, id, mailbox);
+            owners.push((self.adopt(state, machine, found.containers, has_sandbox), messages));
         }
         // Only now, so that a teardown knows of every other sandbox that needs its parent cgroup.
         owners.into_iter().for_each(|(owner, messages)| owner.spawn(messages));
         Ok(())
+    }
+
+    fn adopt(
+        &self,
+        state: sandbox::State,
+        machine: Machine<SandboxStep>,
+        containers: Vec<container::recover::Stored>,
+        keeps_containers: bool,
+    ) -> Owner {
+        let sandbox = state.sandbox.clone();
+        let mut owner = Owner::new(&self.index, state, machine);
+        let pod = keeps_containers.then_some(&sandbox.span);
+        containers.into_iter().for_each(|container| owner.adopt(container.recover(&self.node, pod)));
+        self.index.insert_sandbox(&sandbox);
+        owner
     }
 
     /// `None` if the sandbox must be left alone.
@@ -84,21 +98,7 @@ impl Pods {
     /// Stands for a damaged record. It is listed under a name of its own, so that kubelet removes it, and every plugin
     /// gets a DEL.
     fn stand_in(&self, id: &Id) -> Result<(Isolation, Stored)> {
-        let metadata = PodSandboxMetadata {
-            name: id.short().into(),
-            uid: id.to_string(),
-            namespace: "belay-damaged".into(),
-            attempt: 0,
-        };
-        let config = Arc::new(PodSandboxConfig { metadata: Some(metadata), ..Default::default() });
-        let record = Record {
-            boot_id: self.node.boot_id.clone(),
-            created_at: crate::host::now(),
-            config,
-            attachment: None,
-            handler: None,
-            labels: None,
-        };
+        let record = Record::stand_in(id, &self.node.boot_id);
         let progress = Progress { stage: Stage::Stopped, started_plugins: usize::MAX, ..Progress::NEW };
         let isolation = Isolation::of(&record.config, record.kernel())?;
         let intent = Intent { sandbox: record, parent: sandbox::saved_claim(&self.node, id) };

@@ -1,7 +1,6 @@
 //! What can be asked of the node's pods. Each request finds the pod's owner, sends it a call and waits.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -48,8 +47,6 @@ pub struct Pods {
     /// Fires when the daemon will wait no longer. Whoever still waits is told so.
     pub exiting: CancellationToken,
     pub(super) index: Arc<Index>,
-    /// By sandbox id: the owners of the containers that recovery found with no sandbox that it could read.
-    pub(super) orphans: Mutex<HashMap<Id, Mailbox>>,
 }
 
 impl Pods {
@@ -59,7 +56,6 @@ impl Pods {
             closing: CancellationToken::new(),
             exiting: CancellationToken::new(),
             index: Arc::new(Index::new()),
-            orphans: Mutex::default(),
         })
     }
 
@@ -72,10 +68,10 @@ impl Pods {
         id::with_prefix(&lock(&self.index.sandboxes), prefix).cloned().collect()
     }
 
-    /// With those that CRI has forgotten, and that still have a record for a deferred CNI DEL.
+    /// With those that CRI does not know, such as one that only a deferred CNI DEL keeps.
     pub fn all_sandboxes(&self) -> Vec<Arc<Sandbox>> {
         let mut all = lock(&self.index.sandboxes).clone();
-        all.extend(lock(&self.index.removed).clone());
+        all.extend(lock(&self.index.hidden).clone());
         all.into_values().collect()
     }
 
@@ -169,26 +165,24 @@ impl Pods {
         let boot_id = self.node.boot_id.clone();
         let record = Record { boot_id, created_at, config, attachment, handler: handler.map(Box::new), labels };
         let (mailbox, messages) = Mailbox::new();
-        let removed = lock(&self.index.removed);
+        let hidden = lock(&self.index.hidden);
         let state =
-            sandbox::State::new(&self.node, id, record, isolation, mailbox, index.values().chain(removed.values()));
-        drop(removed);
+            sandbox::State::new(&self.node, id, record, isolation, mailbox, index.values().chain(hidden.values()));
+        drop(hidden);
         let sandbox = state.sandbox.clone();
         let create = create(&sandbox);
         index.insert(sandbox.id.clone(), sandbox.clone());
-        Owner::new(&self.node, &self.index, Some((state, Machine::create()))).spawn(messages);
+        Owner::new(&self.index, state, Machine::create()).spawn(messages);
         Ok((sandbox, create))
     }
 
-    /// Returns once all is released. An unknown sandbox holds nothing.
-    pub async fn stop(&self, prefix: &str) -> Result<()> {
-        let Some(sandbox) = if_found(self.sandbox(prefix))? else { return Ok(()) };
-        self.ask(&sandbox, Request::KILL).await.map(drop)
+    /// Returns once all is released, but for a deferred CNI DEL. This also aborts a create.
+    pub async fn stop(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        self.ask(sandbox, Request::KILL).await.map(drop)
     }
 
-    pub async fn remove(&self, prefix: &str) -> Result<()> {
-        let Some(sandbox) = if_found(self.sandbox(prefix))? else { return Ok(()) };
-        self.ask(&sandbox, Request::Remove).await.map(drop)
+    pub async fn remove(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        self.ask(sandbox, Request::Remove).await.map(drop)
     }
 
     pub async fn resize(&self, prefix: &str, resources: Resources) -> Result<()> {
@@ -283,11 +277,9 @@ impl Pods {
     }
 
     async fn call_owner_of(&self, container: &Container, call: Call) -> Result<Outcome> {
-        let sandbox = &container.record.sandbox;
-        let mailbox = lock(&self.index.sandboxes).get(sandbox).map(|sandbox| sandbox.mailbox.clone());
-        let mailbox = mailbox.or_else(|| lock(&self.orphans).get(sandbox).cloned());
-        match mailbox {
-            Some(mailbox) => mailbox.call(call).await,
+        let find = |sandboxes| lock::<id::Index<Sandbox>>(sandboxes).get(&container.record.sandbox).cloned();
+        match find(&self.index.sandboxes).or_else(|| find(&self.index.hidden)) {
+            Some(sandbox) => sandbox.mailbox.call(call).await,
             // A sandbox is removed after its containers.
             None => Ok(Outcome::TooLate),
         }

@@ -2,7 +2,7 @@
 
 use belay::container;
 use belay::host::cgroup::{Leaf, Parent};
-use belay::lifecycle::progress::Progress;
+use belay::monitor::progress::Progress;
 use belay::monitor::protocol::{Order, PROCESS_FILE, Reply, Report, Request, SOCKET};
 use belay_lab::prelude::*;
 use serde::Serialize;

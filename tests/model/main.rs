@@ -86,7 +86,7 @@ fn of_sandboxes() -> Vec<Property<Promise>> {
             !world.ran_unfinished && each(world, |pod| pod.machine.phase() != Phase::Ready || is_fit(pod))
         }),
         Property::always("the namespace outlasts a DEL that is not deferred", |_, world| {
-            let holds = |pod: &Pod, step| pod.machine.sandbox.as_ref().is_some_and(|one| one.held().contains(&step));
+            let holds = |pod: &Pod, step| pod.machine.sandbox.held().contains(&step);
             each(world, |pod| !holds(pod, SandboxStep::Network) || holds(pod, SandboxStep::Namespaces))
         }),
         Property::sometimes("a sandbox runs", |_, world| any(world, |pod| pod.machine.phase() == Phase::Ready)),
@@ -161,7 +161,7 @@ fn each_container(world: &World, holds: impl Fn(&Pod, &Container) -> bool) -> bo
 }
 
 fn cause(pod: &Pod) -> Option<Cause> {
-    pod.machine.sandbox.as_ref()?.cause()
+    pod.machine.sandbox.cause()
 }
 
 fn is_live(pod: &Pod) -> bool {

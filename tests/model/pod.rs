@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use belay::lifecycle::{CallerId, Effect, Event, Machine, Phase, Reply, Request, Step as _, Verb};
+use belay::lifecycle::{CallerId, Effect, Event, Goal, Machine, Phase, Reply, Request, Step as _, Verb};
 use belay::pod::machine::{ContainerStep, PodMachine, SandboxStep};
 use belay::pod::sandbox::Stage;
 
@@ -93,7 +93,7 @@ impl Pod {
         let effects = machine.take_effects();
         let mut pod = Self {
             attempt,
-            machine: PodMachine { sandbox: Some(machine), containers: Default::default() },
+            machine: PodMachine { sandbox: machine, containers: Default::default() },
             mailbox: VecDeque::new(),
             runner: Runner::IDLE,
             asked: None,
@@ -258,7 +258,7 @@ impl Pod {
     }
 
     fn take_effect(&mut self, verb: Verb, step: SandboxStep) {
-        let goal = self.machine.sandbox.as_ref().expect("a sandbox runs the step").goal();
+        let goal = self.machine.sandbox.goal();
         match (verb, step) {
             (Verb::Acquire, SandboxStep::Record) => self.record = Some(Stage::Creating),
             (Verb::Release, SandboxStep::Record) => self.record = None,
@@ -334,8 +334,8 @@ impl Pod {
         self.asked = None;
         self.machine.containers.clear();
         let goal = self.record.map(|stage| stage.goal_after_restart(self.is_whole()));
-        self.machine.sandbox = goal.map(|goal| Machine::recover(SandboxStep::COMMIT, goal));
-        let effects = self.machine.sandbox.as_mut().map(Machine::take_effects).unwrap_or_default();
+        self.machine.sandbox = goal.map_or_else(gone, |goal| Machine::recover(SandboxStep::COMMIT, goal));
+        let effects = self.machine.sandbox.take_effects();
         self.carry_out(effects);
         for number in 0..self.containers.len() {
             if let Some(mut machine) = self.containers[number].recover(reboot) {
@@ -345,4 +345,13 @@ impl Pod {
             }
         }
     }
+}
+
+/// What the next daemon knows of a sandbox that has no record.
+fn gone() -> Machine<SandboxStep> {
+    let mut machine = Machine::recover(SandboxStep::Record, Goal::Remove);
+    while machine.phase() != Phase::Gone {
+        machine.on(Event::Done { ok: true });
+    }
+    machine
 }

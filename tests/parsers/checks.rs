@@ -2,7 +2,7 @@
 
 use belay::base::error::Kind;
 use belay::host::record;
-use belay::lifecycle::progress::Progress;
+use belay::monitor::progress::Progress;
 use belay::monitor::protocol::{Reply, Report, Request};
 use belay::network::config::{Network, type_of};
 use belay::network::result;

@@ -8,16 +8,15 @@ use jiff::Timestamp;
 
 use super::containers;
 use crate::base::admin::{
-    Cancellation, DeferredDel, Explanation, PluginCall, Pod, TimelineEntry, rfc3339, rfc3339_of_nanos, seconds,
+    Cancellation, DeferredDel, Explanation, PluginCall, Pod, TimelineEntry, UnfinishedCall, rfc3339, rfc3339_of_nanos,
+    seconds,
 };
 use crate::base::error::Result;
 use crate::base::lock;
 use crate::host::instant_of;
-use crate::lifecycle::{Phase, Step as _};
+use crate::lifecycle::{Entry, Phase};
 use crate::network::attachment::Attachment;
-use crate::pod::sandbox::steps::Step;
-use crate::pod::sandbox::timeline::{Entry, FirstCause};
-use crate::pod::sandbox::{CniState, Snapshot, WRITE_OFF_AFTER};
+use crate::pod::sandbox::{CniState, FirstCause, Snapshot, WRITE_OFF_AFTER};
 use crate::pod::{Pods, Sandbox};
 use crate::{bail, ensure};
 
@@ -52,9 +51,9 @@ impl ShownPhase {
             Phase::Creating => Self::Creating,
             Phase::Ready | Phase::Starting | Phase::Running => Self::Ready,
             Phase::Stopping | Phase::Stopped if snapshot.cni.deferred.is_some() => Self::DeferredDel,
-            Phase::Stopping if snapshot.timeline.create_error.is_some() => Self::Aborting,
+            Phase::Stopping if snapshot.create_error.is_some() => Self::Aborting,
             Phase::Stopping => Self::Stopping,
-            Phase::Retrying if snapshot.has_pending_del() && snapshot.cni.deferred.is_none() => Self::PendingDel,
+            Phase::Retrying if snapshot.is_held_by_del() => Self::PendingDel,
             Phase::Retrying => Self::Retrying,
             Phase::Stopped => Self::Stopped,
             Phase::Gone => Self::Gone,
@@ -102,9 +101,7 @@ pub fn find(pods: &Pods, wanted: &str) -> Result<(Arc<Sandbox>, Vec<String>)> {
     meanings.sort();
     meanings.dedup();
     ensure!(meanings.len() < 2, Invalid, "{wanted:?} could be any of {}", meanings.join(", "));
-    let is_stuck = |snapshot: &Snapshot| {
-        snapshot.timeline.failing.is_some() || snapshot.has_pending_del() && snapshot.cni.deferred.is_none()
-    };
+    let is_stuck = |snapshot: &Snapshot| snapshot.failing.is_some() || snapshot.is_held_by_del();
     let is_live = |snapshot: &Snapshot| snapshot.cause.is_none();
     let mut in_order = [is_stuck, is_live, Snapshot::has_pending_del, |_: &Snapshot| true].into_iter();
     let Some(&sandbox) = in_order.find_map(|is_meant| found.iter().find(|one| one.read(is_meant))) else {
@@ -116,38 +113,28 @@ pub fn find(pods: &Pods, wanted: &str) -> Result<(Arc<Sandbox>, Vec<String>)> {
 
 pub fn explain(sandbox: &Sandbox) -> Explanation {
     let snapshot = sandbox.read(Snapshot::clone);
-    let timeline = &snapshot.timeline;
-    let is_resource = |step: &&Step| match step {
-        // The placeholder is part of the cgroup.
-        Step::Commit | Step::Listing | Step::Processes | Step::ContainerRecords | Step::Placeholder => false,
-        Step::Containers => !snapshot.containers.is_empty(),
-        Step::Init => sandbox.has_init(),
-        Step::Sentry => sandbox.has_sentry(),
-        Step::Network => sandbox.has_network(),
-        Step::Record | Step::Cgroup | Step::Namespaces | Step::Files => true,
-    };
-    let first_cause = snapshot.cause.map(|cause| timeline.first_cause(cause));
+    let first_cause = snapshot.cause.map(|cause| snapshot.first_cause(cause));
     let plugin = lock(&sandbox.plugin).clone();
     let pending = Some(&snapshot.cni).filter(|_| snapshot.has_pending_del());
-    let retry_at = timeline.retry_at.or(snapshot.cni.deferred.as_ref().and_then(|deferred| deferred.retry_at));
+    let retry_at = snapshot.retry_at.or(snapshot.cni.deferred.as_ref().and_then(|deferred| deferred.retry_at));
     Explanation {
         pod: Some(summary(sandbox, &snapshot)),
-        timeline: timeline.entries.iter().map(timeline_entry).collect(),
+        timeline: sandbox.timeline.entries().iter().map(timeline_entry).collect(),
         waiting_on: plugin.map(|call| PluginCall {
             program: call.program.display().to_string(),
             pid: call.pid,
             stderr: String::from_utf8_lossy(&call.stderr).into(),
         }),
         cancelled_by: first_cause.map(|FirstCause { reason, message, .. }| Cancellation { reason, message }),
-        holds: snapshot.held.iter().filter(is_resource).map(|step| step.name().into()).collect(),
+        holds: snapshot.holds.iter().map(ToString::to_string).collect(),
         owes_del: pending.map(|cni| sandbox.plugins_without_del(cni)).unwrap_or_default(),
-        teardown_error: timeline
+        teardown_error: snapshot
             .failing
             .as_ref()
             .map(|failing| failing.why.clone())
             .or(snapshot.cni.del_error().map(Into::into)),
         next_retry_seconds: retry_at.map(|due| seconds(due.saturating_duration_since(Instant::now()))),
-        abandoned: timeline.abandoned.as_deref().cloned(),
+        abandoned: snapshot.abandoned.as_deref().cloned(),
         namesakes: Vec::new(),
         older_config: older_config(sandbox).filter(|_| snapshot.cni.started_plugins > 0),
         unfinished_calls: if snapshot.phase == Phase::Ready { sandbox.calls.list() } else { Vec::new() },
@@ -158,18 +145,18 @@ pub fn explain(sandbox: &Sandbox) -> Explanation {
 }
 
 fn summary(sandbox: &Sandbox, snapshot: &Snapshot) -> Pod {
-    let step = match (snapshot.phase, &snapshot.timeline.failing) {
-        (Phase::Ready, _) => sandbox.calls.foremost().map(|(action, since)| (sandbox.describe(&action), since)),
+    let step = match (snapshot.phase, &snapshot.failing) {
+        (Phase::Ready, _) => sandbox.calls.oldest_pending().map(|(action, since)| (sandbox.describe(&action), since)),
         (Phase::Stopped | Phase::Gone, _) => snapshot.cni.deferred.as_ref().map(|deferred| {
             (format!("CNI DEL ({})", sandbox.plugins_without_del(&snapshot.cni).join(", ")), instant_of(deferred.at))
         }),
-        (Phase::Retrying, Some(failing)) => Some((failing.action.clone(), failing.since)),
-        _ => snapshot.timeline.entries.last().map(|entry| (entry.action().into(), entry.began)),
+        (Phase::Retrying, Some(failing)) => Some((failing.action.to_string(), failing.since)),
+        _ => sandbox.timeline.latest().map(|entry| (entry.action.into(), entry.began)),
     };
     let mut problems = Vec::from_iter(describe_deferred_del(sandbox, &snapshot.cni));
     // In a sandbox that is not ready, calls have failed and containers have exited because it was stopped.
     if snapshot.phase == Phase::Ready {
-        problems.extend(sandbox.calls.problems());
+        problems.extend(sandbox.calls.list().into_iter().filter_map(problem));
         problems.extend(containers::summaries(sandbox).iter().filter_map(containers::crash));
     }
     let metadata = sandbox.metadata().clone();
@@ -186,6 +173,11 @@ fn summary(sandbox: &Sandbox, snapshot: &Snapshot) -> Pod {
         addresses: snapshot.cni.addresses.iter().map(ToString::to_string).collect(),
         problems,
     }
+}
+
+fn problem(UnfinishedCall { action, failures, error, .. }: UnfinishedCall) -> Option<String> {
+    let times = if failures == 1 { "once".into() } else { format!("{failures} times") };
+    Some(format!("{action} has failed {times}: {}", error?))
 }
 
 /// How the config that its DEL uses differs from the node's.
@@ -208,7 +200,7 @@ fn deferred_del(sandbox: &Sandbox, snapshot: &Snapshot) -> Option<DeferredDel> {
     let write_off_at = snapshot.cni.gone_since().map(|since| since.saturating_add(WRITE_OFF_AFTER.as_nanos() as i64));
     Some(DeferredDel {
         since: rfc3339_of_nanos(snapshot.cni.deferred.as_ref()?.at),
-        removed: snapshot.is_removed,
+        removed: snapshot.is_hidden,
         waits_for: sandbox.connected_namesake().map(|namesake| namesake.id.to_string()),
         write_off_at: write_off_at.map(rfc3339_of_nanos),
     })
@@ -231,7 +223,7 @@ pub fn describe_deferred_del(sandbox: &Sandbox, cni: &CniState) -> Option<String
 fn timeline_entry(entry: &Entry) -> TimelineEntry {
     let ago = entry.began.elapsed();
     TimelineEntry {
-        step: entry.action().into(),
+        step: entry.action.to_string(),
         started_at: rfc3339(Timestamp::now().checked_sub(ago).unwrap_or_default()),
         seconds: seconds(entry.took.unwrap_or(ago)),
         running: entry.took.is_none(),

@@ -2,12 +2,13 @@
 //! so without these `belay explain` could not say why its pod does not run.
 
 use std::fmt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::base::admin::{UnfinishedCall, seconds};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::lock;
+use crate::lifecycle::Timeline;
 
 /// kubelet tries again within five minutes. After twice that, the pod no longer wants this image or container.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
@@ -33,106 +34,75 @@ impl fmt::Display for Action {
     }
 }
 
-/// Oldest first.
+/// Oldest first. Each timeline has the tries of one action.
 #[derive(Default)]
-pub struct Calls(Mutex<Vec<Call>>);
+pub struct Calls(Mutex<Vec<(Action, Arc<Timeline>)>>);
 
-/// All the tries of one action.
-#[derive(Clone)]
-struct Call {
-    action: Action,
-    first_try: Instant,
-    running: u32,
-    failures: u32,
-    last_failure: Option<(Instant, String)>,
-}
-
-/// One try. It ends when dropped, so that one whose caller has gone is not shown as running.
-struct Try<'a> {
-    calls: &'a Calls,
-    action: Action,
+/// It ends when dropped, so that a try whose caller has gone is not shown as running.
+struct Try {
+    tries: Arc<Timeline>,
+    error: Option<Error>,
 }
 
 impl Calls {
-    pub async fn track<T>(&self, action: Action, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let this_try = self.begin(action);
+    pub async fn track<T>(&self, action: &Action, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut this_try = Try { tries: self.begin(action), error: None };
         let outcome = call.await;
-        // Such a failure ends the container, whose exit tells of it.
-        if matches!(this_try.action, Action::Start(_) | Action::PostStart(_)) {
-            return outcome;
+        // The failure of a start or a hook ends the container, whose exit tells of it.
+        this_try.error =
+            outcome.as_ref().err().filter(|_| matches!(action, Action::Pull(_) | Action::Create(_))).cloned();
+        if outcome.is_ok() {
+            lock(&self.0).retain(|(other, _)| other != action);
         }
-        this_try.update(|call| {
-            call.failures = if outcome.is_ok() { 0 } else { call.failures + 1 };
-            call.last_failure =
-                outcome.as_ref().err().map(|error| (Instant::now(), format!("{:.2000}", error.message)));
-        });
         outcome
     }
 
-    fn begin(&self, action: Action) -> Try<'_> {
+    fn begin(&self, action: &Action) -> Arc<Timeline> {
         let mut calls = lock(&self.0);
-        calls.retain(Call::is_current);
-        if let Some(call) = calls.iter_mut().find(|call| call.action == action) {
-            call.running += 1;
-        } else {
+        calls.retain(|(_, tries)| is_current(tries));
+        let known = calls.iter().find(|(other, _)| other == action).map(|(_, tries)| tries.clone());
+        let tries = known.unwrap_or_else(|| {
             if calls.len() == KEPT {
                 calls.remove(0);
             }
-            let first_try = Instant::now();
-            calls.push(Call { action: action.clone(), first_try, running: 1, failures: 0, last_failure: None });
-        }
-        Try { calls: self, action }
+            calls.push_mut((action.clone(), Arc::default())).1.clone()
+        });
+        tries.begin(action.to_string());
+        tries
     }
 
-    fn current(&self) -> Vec<Call> {
-        lock(&self.0).iter().filter(|call| call.is_current()).cloned().collect()
+    fn current(&self) -> Vec<(Action, Arc<Timeline>)> {
+        lock(&self.0).iter().filter(|(_, tries)| is_current(tries)).cloned().collect()
     }
 
     /// The oldest call that is running, or else the oldest that has failed, and when it was first tried.
-    pub fn foremost(&self) -> Option<(Action, Instant)> {
-        self.current().into_iter().min_by_key(|call| call.running == 0).map(|call| (call.action, call.first_try))
-    }
-
-    pub fn problems(&self) -> Vec<String> {
-        let problem = |Call { action, failures, last_failure, .. }| {
-            let times = if failures == 1 { "once".into() } else { format!("{failures} times") };
-            last_failure.map(|(_, error)| format!("{action} has failed {times}: {error}"))
-        };
-        self.current().into_iter().filter_map(problem).collect()
+    pub fn oldest_pending(&self) -> Option<(Action, Instant)> {
+        let (action, tries) = self.current().into_iter().min_by_key(|(_, tries)| !tries.is_running())?;
+        Some((action, tries.began()?))
     }
 
     pub fn list(&self) -> Vec<UnfinishedCall> {
-        let describe = |call: Call| UnfinishedCall {
-            action: call.action.to_string(),
-            seconds: seconds(call.first_try.elapsed()),
-            running: call.running > 0,
-            failures: call.failures,
-            failed_seconds_ago: call.last_failure.as_ref().map(|(at, _)| seconds(at.elapsed())),
-            error: call.last_failure.map(|(_, error)| error),
+        let describe = |(action, tries): (Action, Arc<Timeline>)| {
+            let failure = tries.latest_failure();
+            UnfinishedCall {
+                action: action.to_string(),
+                seconds: tries.began().map_or(0.0, |began| seconds(began.elapsed())),
+                running: tries.is_running(),
+                failures: tries.failures(),
+                failed_seconds_ago: failure.as_ref().map(|failure| seconds(failure.since_end())),
+                error: failure.and_then(|failure| failure.error).map(Into::into),
+            }
         };
         self.current().into_iter().map(describe).collect()
     }
 }
 
-impl Call {
-    fn is_current(&self) -> bool {
-        self.running > 0 || self.last_failure.as_ref().is_some_and(|(at, _)| at.elapsed() < FORGOTTEN_AFTER)
-    }
+fn is_current(tries: &Timeline) -> bool {
+    tries.is_running() || tries.latest_failure().is_some_and(|failure| failure.since_end() < FORGOTTEN_AFTER)
 }
 
-impl Try<'_> {
-    fn update(&self, change: impl FnOnce(&mut Call)) {
-        if let Some(call) = lock(&self.calls.0).iter_mut().find(|call| call.action == self.action) {
-            change(call);
-        }
-    }
-}
-
-impl Drop for Try<'_> {
+impl Drop for Try {
     fn drop(&mut self) {
-        self.update(|call| call.running = call.running.saturating_sub(1));
-        let mut calls = lock(&self.calls.0);
-        calls.retain(Call::is_current);
-        calls.shrink_to_fit();
+        self.tries.end(self.error.as_ref());
     }
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::handle::Sandbox;
 use super::state::State;
-use super::stored::Progress;
 use crate::base::error::Result;
 use crate::base::id::Id;
 use crate::host::cgroup::Parent;
@@ -15,8 +14,8 @@ use crate::node::Node;
 impl State {
     /// Only if it was missing at the start. One that has vanished since is never made again.
     pub(super) async fn make_parent_cgroup(&mut self) -> Result<()> {
-        let Some(parent) = self.sandbox.parent().filter(|parent| parent.is_claimed()) else { return Ok(()) };
-        let mut parent = Parent::clone(&parent);
+        let Some(parent) = self.parent.as_ref().filter(|parent| parent.is_claimed()) else { return Ok(()) };
+        let mut parent = Parent::clone(parent);
         let make = self.sandbox.blocking(move |sandbox| {
             fs::write_for(&claim_file(&sandbox.node, &sandbox.id), serde_json::to_vec(&parent)?, 0o600, None)?;
             if parent.was_missing() {
@@ -24,34 +23,38 @@ impl State {
             }
             Ok(parent)
         });
-        let parent = Arc::new(make.await?);
-        self.snapshot.send_modify(|snapshot| snapshot.parent = Some(parent));
+        self.parent = Some(Arc::new(make.await?));
         Ok(())
     }
 
     pub(super) async fn release_parent_cgroup(&mut self) -> Result<()> {
-        let released = Progress { holds_parent: false, ..self.progress };
-        let release = self.sandbox.blocking(move |sandbox| {
+        let release = self.sandbox.blocking(|sandbox| {
             sandbox.node.parent_claims.release(&sandbox.node.cgroups, &sandbox.id)?;
-            fs::remove_file(&claim_file(&sandbox.node, &sandbox.id))?;
-            sandbox.try_write_progress(released);
-            Ok(())
+            fs::remove_file(&claim_file(&sandbox.node, &sandbox.id))
         });
         release.await?;
-        self.progress = released;
-        Ok(())
+        self.progress.holds_parent = false;
+        self.sandbox.try_save(self.progress).await
+    }
+
+    pub(super) async fn make_placeholder(&mut self) -> Result<()> {
+        let parent = self.parent.clone();
+        self.sandbox.blocking(move |sandbox| sandbox.make_placeholder(parent.as_deref())).await
+    }
+
+    pub(super) async fn remove_placeholder(&mut self) -> Result<()> {
+        let parent = self.parent.clone();
+        self.sandbox
+            .blocking(move |sandbox| sandbox.node.cgroups.remove_placeholder(parent.as_deref(), &sandbox.id))
+            .await
     }
 }
 
 impl Sandbox {
-    /// Blocks.
-    pub(super) fn make_placeholder(&self) -> Result<()> {
-        self.own_parent().map_or(Ok(()), |parent| self.node.cgroups.make_placeholder(&parent, &self.id))
-    }
-
-    /// Blocks.
-    pub(super) fn remove_placeholder(&self) -> Result<()> {
-        self.node.cgroups.remove_placeholder(self.parent().as_deref(), &self.id)
+    /// A pod that names no parent shares the default one with others, and gets none. Blocks.
+    pub(super) fn make_placeholder(&self, parent: Option<&Parent>) -> Result<()> {
+        let own = parent.filter(|_| !self.record.config.cgroup_parent().is_empty());
+        own.map_or(Ok(()), |parent| self.node.cgroups.make_placeholder(parent, &self.id))
     }
 }
 

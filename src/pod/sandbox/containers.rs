@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, join_all};
+use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::state::State;
+use super::state::{Answers, State};
 use super::steps::Step;
 use crate::base::error::{Context, Result};
 use crate::container::Container;
@@ -17,22 +17,20 @@ use crate::pod::mailbox::Call;
 /// How long runsc may take to delete a dead container, before gVisor is killed beneath it.
 const RUNSC_GRACE: Duration = Duration::from_secs(2);
 
-/// The first error among the containers' answers to a request.
-pub(super) type Answers = Shared<BoxFuture<'static, Result<()>>>;
-
 impl State {
     pub(super) fn has_containers(&self) -> bool {
-        self.sandbox.read(|snapshot| !snapshot.containers.is_empty() || snapshot.unread_container.is_some())
+        !self.teardown.containers.is_empty() || self.unread_container.is_some()
     }
 
     /// Sends the step's request to all containers at once. The future waits for each even if another fails.
     pub(super) fn ask_containers(&self, step: Step) -> Answers {
-        let ask = |container: Arc<Container>| {
+        let ask = |container: &Arc<Container>| {
             let outcome =
                 self.sandbox.mailbox.call(Call::Container(container.id.clone(), step.request_to_containers()?));
-            Some(async move { outcome.await.with_context(|| format!("container {}", container.id.short())) })
+            let name = format!("container {}", container.id.short());
+            Some(async move { outcome.await.context(name) })
         };
-        let outcomes = join_all(Vec::from_iter(self.sandbox.containers().into_iter().filter_map(ask)));
+        let outcomes = join_all(Vec::from_iter(self.teardown.containers.iter().filter_map(ask)));
         outcomes.map(|all| all.into_iter().try_for_each(|outcome| outcome.map(drop))).boxed().shared()
     }
 
@@ -40,9 +38,8 @@ impl State {
     pub(super) async fn kill_containers(&mut self) -> Result<()> {
         let answers = self.ask_containers(Step::Processes);
         self.container_stops = Some(answers.clone());
-        let containers = self.sandbox.containers();
         let dead = async {
-            join_all(containers.iter().map(|container| container.processes_ended())).await;
+            join_all(self.teardown.containers.iter().map(|container| container.processes_ended())).await;
             if self.sandbox.has_sentry() {
                 sleep(RUNSC_GRACE).await;
             }
@@ -60,8 +57,8 @@ impl State {
     }
 
     fn ensure_no_process_is_left(&self) -> Result<()> {
-        self.sandbox.read(|snapshot| snapshot.unread_container.clone()).map_or(Ok(()), Err)?;
-        for container in self.sandbox.containers() {
+        self.unread_container.clone().map_or(Ok(()), Err)?;
+        for container in &self.teardown.containers {
             let id = container.id.short();
             let may_run = container.status().may_have_processes;
             ensure!(!may_run, Other, "the network and the namespaces are kept while container {id} may still run");

@@ -4,6 +4,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -16,7 +17,7 @@ use crate::base::error::{Context, Result};
 use crate::base::failpoint;
 use crate::format_err;
 use crate::host::call::Call;
-use crate::host::cgroup::{Leaf, members};
+use crate::host::cgroup::{Leaf, Parent, members};
 use crate::host::namespace::Namespace;
 use crate::host::process::Identity;
 use crate::host::program::Program;
@@ -31,7 +32,8 @@ const NOBODY: u32 = 65534;
 
 impl State {
     pub(super) async fn start_sentry(&mut self) -> Result<()> {
-        self.sandbox.blocking(|sandbox| sandbox.write_root_bundle()).await?;
+        let parent = self.parent.clone();
+        self.sandbox.blocking(move |sandbox| sandbox.write_root_bundle(&sandbox.sentry_cgroup(parent))).await?;
         let bundle = self.sandbox.root_bundle();
         let pid_file = bundle.join(PID_FILE);
         self.call_runsc("create", &["--bundle".as_ref(), bundle.as_ref(), "--pid-file".as_ref(), pid_file.as_ref()])
@@ -55,11 +57,13 @@ impl State {
         // runsc moves between the two cgroups, and is never in the tracker again once it has been killed in the other.
         for _ in 0..2 {
             sandbox.tracker().kill().await?;
-            sandbox.blocking(|sandbox| sandbox.node.cgroups.remove_leaf(&sandbox.sentry_cgroup())).await?;
+            let parent = self.parent.clone();
+            sandbox.blocking(move |sandbox| sandbox.node.cgroups.remove_leaf(&sandbox.sentry_cgroup(parent))).await?;
         }
-        let remove = sandbox.blocking(|sandbox| {
+        let added = self.network.state().result();
+        let remove = sandbox.blocking(move |sandbox| {
             // The DEL is still worth calling without them, and a pod's sysctls can rule an address out for good.
-            if let Err(error) = sandbox.restore_addresses() {
+            if let Err(error) = sandbox.restore_addresses(added) {
                 warn!("the pod's addresses were not put back for the CNI DEL: {error}");
             }
             // Newer versions put their socket here when its path in the state folder would be too long.
@@ -71,7 +75,7 @@ impl State {
     }
 
     async fn call_runsc(&self, verb: &str, options: &[&OsStr]) -> Result<()> {
-        self.begin_part(format!("runsc {verb}"));
+        self.sandbox.timeline.begin_part(format!("runsc {verb}"));
         let sandbox = &self.sandbox;
         let runtime = sandbox.runtime();
         let words = [&[verb.as_ref()], options, &[OsStr::new(&*sandbox.id)]].concat();
@@ -109,19 +113,19 @@ impl Sandbox {
     pub fn count_processes(&self) -> Result<usize> {
         match self.record.kernel() {
             Kernel::Host => self.containers().iter().map(|container| Ok(container.processes()?.len())).sum(),
-            Kernel::Gvisor => Ok(members(&self.node.cgroups.members_dir(&self.sentry_cgroup()))?.len()),
+            Kernel::Gvisor => Ok(members(&self.node.cgroups.members_dir(&self.sentry_cgroup(self.parent())))?.len()),
         }
     }
 
     /// Blocks.
-    fn sentry_cgroup(&self) -> Leaf {
-        let leaf = self.parent().map_or_else(|| self.node.cgroups.find_leaf(&self.id), |parent| parent.leaf(&self.id));
+    fn sentry_cgroup(&self, parent: Option<Arc<Parent>>) -> Leaf {
+        let leaf = parent.map_or_else(|| self.node.cgroups.find_leaf(&self.id), |parent| parent.leaf(&self.id));
         leaf.of_sentry(&self.id)
     }
 
     /// gVisor takes the addresses off the interface, which is where a plugin's DEL looks to find its NAT rules. Blocks.
-    fn restore_addresses(&self) -> Result<()> {
-        let Some(added) = self.cni_result().filter(|_| Namespace::Net.is_pinned_in(&self.dir())) else { return Ok(()) };
+    fn restore_addresses(&self, added: Option<Value>) -> Result<()> {
+        let Some(added) = added.filter(|_| Namespace::Net.is_pinned_in(&self.dir())) else { return Ok(()) };
         let restore = |(ip, length)| link::add_address(INTERFACE, ip, length).context(ip);
         self.in_network(|| result::prefixed_addresses(&added)?.into_iter().try_for_each(restore))
     }
@@ -131,12 +135,12 @@ impl Sandbox {
     }
 
     /// Blocks.
-    fn write_root_bundle(&self) -> Result<()> {
+    fn write_root_bundle(&self, cgroup: &Leaf) -> Result<()> {
         fs::make_dir_for(&self.root_bundle().join("rootfs"), 0o755, None)?;
-        fs::write_for(&self.root_bundle().join("config.json"), self.root_spec().to_string(), 0o600, None)
+        fs::write_for(&self.root_bundle().join("config.json"), self.root_spec(cgroup).to_string(), 0o600, None)
     }
 
-    fn root_spec(&self) -> Value {
+    fn root_spec(&self, cgroup: &Leaf) -> Value {
         let pause = "/belay-monitor";
         let network =
             self.has_network().then(|| json!({"type": "network", "path": Namespace::Net.pin_in(&self.dir())}));
@@ -158,7 +162,7 @@ impl Sandbox {
             },
             "annotations": {"io.kubernetes.cri.container-type": "sandbox", "io.kubernetes.cri.sandbox-id": self.id},
             "linux": {
-                "cgroupsPath": Path::new("/").join(self.sentry_cgroup().path),
+                "cgroupsPath": Path::new("/").join(&cgroup.path),
                 "namespaces": Value::from_iter(network),
             },
         })

@@ -1,10 +1,8 @@
 //! A sandbox as everyone sees it: what never changes, and the snapshot that its owner last published. Nothing here waits
 //! for a step.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
 
 use serde_json::Value;
 use tokio::sync::{Notify, watch};
@@ -12,11 +10,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::calls::{Action, Calls};
-use super::cni::{CniState, SameName};
 use super::isolation::Isolation;
-use super::steps::Step;
+use super::snapshot::Snapshot;
 use super::stored::Record;
-use super::timeline::Timeline;
 use crate::base::api::PodSandboxMetadata;
 use crate::base::error::{Error, Result};
 use crate::base::id::Id;
@@ -26,10 +22,11 @@ use crate::host::call::CallStatus;
 use crate::host::cgroup::{Parent, Tracker};
 use crate::host::namespace::Namespace;
 use crate::host::record::RecordFile;
-use crate::lifecycle::progress::Progress;
-use crate::lifecycle::{Cause, Goal, Phase, Request};
+use crate::lifecycle::{Phase, Request, Timeline};
+use crate::monitor::progress::Progress;
+use crate::network::same_name::SameName;
 use crate::node::Node;
-use crate::pod::mailbox::{Mailbox, Resources};
+use crate::pod::mailbox::Mailbox;
 
 pub struct Sandbox {
     pub id: Id,
@@ -37,6 +34,7 @@ pub struct Sandbox {
     pub span: Span,
     /// Fired by the owner when the sandbox begins to end. Slow steps and streams watch it.
     pub token: CancellationToken,
+    pub timeline: Timeline,
     /// The calls of the pod's start that have not succeeded yet.
     pub calls: Calls,
     /// The plugin call that is running now.
@@ -49,44 +47,8 @@ pub struct Sandbox {
     pub(super) del_is_due: Notify,
     pub node: Arc<Node>,
     pub(super) isolation: Isolation,
-    pub(super) same_name: Arc<SameName>,
+    pub(super) same_name: Arc<SameName<Self>>,
     pub(super) snapshot: watch::Receiver<Snapshot>,
-}
-
-/// Only the pod's owner task writes this.
-#[derive(Clone)]
-pub struct Snapshot {
-    pub phase: Phase,
-    pub goal: Goal,
-    pub cause: Option<Cause>,
-    pub held: BTreeSet<Step>,
-    /// Set for as long as it is too young to be listed.
-    pub unlisted_until: Option<Instant>,
-    /// Whether CRI has forgotten it, while a deferred DEL keeps its record.
-    pub is_removed: bool,
-    pub parent: Option<Arc<Parent>>,
-    pub cni: CniState,
-    pub resources: Option<Box<Resources>>,
-    pub containers: Vec<Arc<Container>>,
-    /// Why the record of one more container could not be read. This daemon can neither list nor stop that one.
-    pub unread_container: Option<Error>,
-    pub timeline: Timeline,
-}
-
-impl Snapshot {
-    pub fn is_listed(&self) -> bool {
-        self.unlisted_until.is_none_or(|until| until <= Instant::now())
-    }
-
-    /// Whether its create has succeeded.
-    pub fn has_been_ready(&self) -> bool {
-        self.phase != Phase::Creating && self.timeline.create_error.is_none()
-    }
-
-    /// Whether it is ending, and a plugin that was started for an ADD still needs its DEL.
-    pub fn has_pending_del(&self) -> bool {
-        self.cni.started_plugins > 0 && (self.cni.add_failed || self.cause.is_some())
-    }
 }
 
 impl Sandbox {
@@ -112,7 +74,7 @@ impl Sandbox {
         };
         let is_meant = |one: &Arc<Container>| one.record.metadata.name == *name && one.progress() == progress;
         match self.containers().into_iter().filter(is_meant).max_by_key(|one| one.record.created_at) {
-            Some(container) => format!("{action} ({})", container.latest_action()),
+            Some(container) => format!("{action} ({})", container.timeline.latest_action()),
             None => action.to_string(),
         }
     }
@@ -162,12 +124,12 @@ impl Sandbox {
 
     /// For a caller that the daemon can wait for no longer. A create still learns where and why it ended.
     pub(in crate::pod) fn unfinished_at_exit(&self, request: Request) -> Error {
-        let timeline = self.read(|snapshot| snapshot.timeline.clone());
-        let what = match timeline.create_error.as_ref().filter(|_| request == Request::Create) {
+        let create_error = self.read(|snapshot| snapshot.create_error.clone());
+        let what = match create_error.filter(|_| request == Request::Create) {
             Some(ended) => format!("{ended}; undoing it"),
             None => format!("sandbox {}", self.name()),
         };
-        let during = timeline.latest_action();
+        let during = self.timeline.latest_action();
         format_err!(Unavailable, "{what} is unfinished during {during}, and belay will finish it at its next start")
     }
 

@@ -1,11 +1,11 @@
-//! Which namespaces and sysctls a pod gets. Nothing here touches the host, but for [`Isolation::prepare_during`].
+//! Which namespaces and sysctls a pod gets. Nothing here touches the host.
 
 use std::collections::BTreeMap;
 
 use crate::base::api::{IdMapping, NamespaceMode, PodSandboxConfig, UserNamespace};
 use crate::base::error::{Context, Result};
 use crate::host::fs::Owner;
-use crate::host::namespace::{Namespace, Setup, Unpinned};
+use crate::host::namespace::{Namespace, Setup};
 use crate::monitor::kernel::Kernel;
 use crate::{bail, ensure};
 
@@ -89,16 +89,6 @@ impl Isolation {
             shares_pids: pid == NamespaceMode::Pod && features.pinned_namespaces,
             id_maps,
         })
-    }
-
-    /// Makes the namespaces while `other_work` runs, since that takes about as long as a sync. They acquire nothing
-    /// until they are pinned. A user namespace needs a process, and is not prepared. Blocks.
-    pub(super) fn prepare_during<T>(&self, other_work: impl FnOnce() -> T) -> (Option<Result<Unpinned>>, T) {
-        if self.id_maps.is_some() {
-            return (None, other_work());
-        }
-        let (unpinned, outcome) = self.setup.make_during(other_work);
-        (Some(unpinned), outcome)
     }
 
     pub fn has_own(&self, namespace: Namespace) -> bool {

@@ -20,8 +20,11 @@ impl State {
     pub(super) async fn make_namespaces(&mut self) -> Result<()> {
         let sandbox = &self.sandbox;
         let Some(id_maps) = sandbox.isolation.id_maps else {
-            let unpinned = self.unpinned.take().ok_or_else(|| format_err!(Other, "none were prepared"))??;
-            return sandbox.blocking(|sandbox| sandbox.make_dir().and_then(|()| unpinned.pin(&sandbox.dir()))).await;
+            let make = sandbox.blocking(|sandbox| {
+                sandbox.make_dir()?;
+                sandbox.isolation.setup.make_and_pin(&sandbox.dir())
+            });
+            return make.await;
         };
         let monitor = sandbox.launch(Order::UserNamespace(sandbox.isolation.setup.clone())).await?;
         sandbox.report_of(&monitor).await?;

@@ -1,41 +1,55 @@
 //! What a sandbox's steps hand on to each other. Only the pod's owner task has it.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::cni::PodNetwork;
-use super::containers::Answers;
-use super::handle::{Sandbox, Snapshot};
+use super::handle::Sandbox;
 use super::isolation::Isolation;
-use super::steps::Step;
-use super::stored::{Intent, Note, Progress, Record, Stage, Stored};
-use super::timeline::Timeline;
+use super::snapshot::Snapshot;
+use super::stored::{FirstCause, Intent, Note, Progress, Record, Stage, Stored};
 use crate::base::api::PodSandboxMetadata;
 use crate::base::error::{Error, Result};
 use crate::base::id::Id;
-use crate::format_err;
-use crate::host::namespace::Unpinned;
-use crate::lifecycle::{Goal, Machine, Phase};
+use crate::container::Container;
+use crate::host::cgroup::Parent;
+use crate::lifecycle::Goal;
 use crate::node::Node;
-use crate::pod::mailbox::Mailbox;
+use crate::pod::mailbox::{Mailbox, Resources};
 
 /// A new sandbox is left out of lists for this long. kubelet backs off after a failed create only if it never saw it.
 const LISTED_AFTER: Duration = Duration::from_secs(1);
 
+/// The first error among the containers' answers to a request.
+pub(super) type Answers = Shared<BoxFuture<'static, Result<()>>>;
+
 pub struct State {
     pub sandbox: Arc<Sandbox>,
+    /// No step reads this, and only the network writes to it, since an address must be known before its step ends.
     pub snapshot: watch::Sender<Snapshot>,
     /// As last written to the record.
     pub(super) progress: Progress,
-    pub(super) network: PodNetwork,
-    /// Namespaces that were made during the first step, until they are pinned or the teardown begins.
-    pub(super) unpinned: Option<Result<Unpinned>>,
+    /// Known once the record is written.
+    pub(super) parent: Option<Arc<Parent>>,
+    pub network: PodNetwork,
+    pub(super) resources: Option<Box<Resources>>,
+    /// Why the record of one more container could not be read. This daemon can neither list nor stop that one.
+    pub(super) unread_container: Option<Error>,
+    pub teardown: Teardown,
     /// From the release of `Processes` until that of `Containers`.
     pub(super) container_stops: Option<Answers>,
+}
+
+/// What the owner tells the releases before each of them.
+pub struct Teardown {
+    pub goal: Goal,
+    /// Absent if an earlier daemon began the teardown.
+    pub first_cause: Option<FirstCause>,
+    pub containers: Vec<Arc<Container>>,
 }
 
 impl State {
@@ -51,25 +65,13 @@ impl State {
         let pod = record.config.metadata.clone().unwrap_or_default();
         let same_name = others.find(|other| other.has_name_of(&pod)).map(|other| other.same_name.clone());
         let PodSandboxMetadata { namespace, name, .. } = pod;
-        let snapshot = watch::Sender::new(Snapshot {
-            phase: Phase::Creating,
-            goal: Goal::Run,
-            cause: None,
-            held: BTreeSet::new(),
-            unlisted_until: Some(Instant::now() + LISTED_AFTER),
-            is_removed: false,
-            parent: None,
-            cni: Default::default(),
-            resources: None,
-            containers: Vec::new(),
-            unread_container: None,
-            timeline: Timeline::default(),
-        });
+        let snapshot = watch::Sender::new(Snapshot::new(Instant::now() + LISTED_AFTER));
         let sandbox = Arc::new(Sandbox {
             span: tracing::error_span!(parent: None, "pod", namespace, name, %id),
             id,
             record,
             token: CancellationToken::new(),
+            timeline: Default::default(),
             calls: Default::default(),
             plugin: Default::default(),
             cpu: Default::default(),
@@ -83,10 +85,20 @@ impl State {
         });
         sandbox.same_name.insert(&sandbox);
         let network = PodNetwork::new(sandbox.clone(), snapshot.clone());
-        Self { sandbox, snapshot, network, progress: Progress::NEW, unpinned: None, container_stops: None }
+        Self {
+            sandbox,
+            snapshot,
+            progress: Progress::NEW,
+            parent: None,
+            network,
+            resources: None,
+            unread_container: None,
+            teardown: Teardown { goal: Goal::Run, first_cause: None, containers: Vec::new() },
+            container_stops: None,
+        }
     }
 
-    /// Takes up a sandbox that an earlier daemon left. Blocks.
+    /// Takes up a sandbox that an earlier daemon left, and says what is to become of it. Blocks.
     pub fn recover<'a>(
         node: &Arc<Node>,
         id: Id,
@@ -95,7 +107,7 @@ impl State {
         unread_container: Option<Error>,
         mailbox: Mailbox,
         others: impl Iterator<Item = &'a Arc<Sandbox>>,
-    ) -> (Self, Machine<Step>) {
+    ) -> (Self, Goal) {
         let Stored { mut progress, intent: Intent { sandbox: record, mut parent }, notes } = stored;
         let same_boot = record.boot_id == node.boot_id;
         if !same_boot && progress.stage == Stage::Creating {
@@ -107,23 +119,25 @@ impl State {
             node.cgroups.refresh_inodes(parent);
             node.parent_claims.restore(&id, parent);
         }
-        let mut state = Self { progress, ..Self::new(node, id, record, isolation, mailbox, others) };
-        state.snapshot.send_modify(|snapshot| {
-            snapshot.unlisted_until = None;
-            snapshot.parent = parent.map(Arc::new);
-            snapshot.is_removed = progress.is_removed;
-            snapshot.unread_container = unread_container;
-        });
+        let new = Self::new(node, id, record, isolation, mailbox, others);
+        let mut state = Self { progress, parent: parent.map(Arc::new), unread_container, ..new };
+        state.snapshot.send_modify(|snapshot| snapshot.unlisted_until = None);
         let saved = state.sandbox.record.attachment.as_ref().map(|saved| &saved.network);
         state.network.update(|cni| cni.recover(&progress, &notes, saved));
-        notes.into_iter().for_each(|note| state.take_note(note));
+        for note in notes {
+            match note {
+                Note::Resources(resources) => state.resources = Some(resources),
+                Note::FirstCause(cause) => state.snapshot.send_modify(|snapshot| snapshot.recover_cause(cause)),
+                Note::CniResult(_) | Note::CniDeleted(_) | Note::CniDelFailed(_) | Note::CniDelEnded => {}
+            }
+        }
         let goal = progress.stage.goal_after_restart(same_boot && state.is_intact());
         if goal == Goal::Run {
             state.network.update(|cni| cni.is_connected = cni.started_plugins > 0);
-            // A sandbox of format 1 may have none. Without it, only its network series are missing.
-            let _ = state.sandbox.make_placeholder();
+            // A sandbox of an earlier release may have none. Without it, only its network series are missing.
+            let _ = state.sandbox.make_placeholder(state.parent.as_deref());
         }
-        (state, Machine::recover(Step::Commit, goal))
+        (state, goal)
     }
 
     /// Whether all that made it ready is still there. Blocks.
@@ -137,21 +151,18 @@ impl State {
         has_init && has_pins && has_address && sandbox.has_files()
     }
 
-    /// Applies a note of the record to what is in memory.
-    pub(super) fn take_note(&mut self, note: Note) {
-        self.snapshot.send_modify(|snapshot| match note {
-            // The network keeps these.
-            Note::CniResult(_) | Note::CniDeleted(_) | Note::CniDelFailed(_) | Note::CniDelEnded => {}
-            Note::Resources(resources) => snapshot.resources = Some(resources),
-            Note::FirstCause(cause) => {
-                snapshot.timeline.create_error = cause.during_create.then(|| format_err!(Aborted, "{}", cause.message));
-                snapshot.timeline.recorded_cause = Some(cause);
-            }
-        });
+    /// Fills in its part of the snapshot.
+    pub fn describe(&self, snapshot: &mut Snapshot) {
+        snapshot.is_hidden = self.progress.is_removed;
+        snapshot.parent.clone_from(&self.parent);
+        snapshot.resources.clone_from(&self.resources);
+        snapshot.unread_container.clone_from(&self.unread_container);
     }
 
-    /// Names, in the timeline, the part of the running step that begins now.
-    pub(super) fn begin_part(&self, part: String) {
-        self.snapshot.send_modify(|snapshot| snapshot.timeline.begin_part(part));
+    /// Stands for the sandbox of containers that have none that can be read. CRI does not know it, and it holds nothing.
+    pub fn stand_in(node: &Arc<Node>, id: Id, mailbox: Mailbox) -> Self {
+        let record = Record::stand_in(&id, &node.boot_id);
+        let state = Self::new(node, id, record, Isolation::default(), mailbox, std::iter::empty());
+        Self { progress: Progress { is_removed: true, ..Progress::NEW }, ..state }
     }
 }

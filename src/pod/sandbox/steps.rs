@@ -6,12 +6,14 @@
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use super::handle::Sandbox;
 use super::state::State;
 use crate::base::error::Result;
 use crate::lifecycle::Verb::{self, Acquire, Release};
 use crate::lifecycle::{self, Request};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::VariantArray, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Step {
     Record,
     /// Being known to CRI. It ends before the record does only if a deferred CNI DEL keeps that.
@@ -38,37 +40,61 @@ pub enum Step {
 }
 
 impl State {
-    /// `None` if there is nothing to do.
+    /// `None` if there is nothing to do. There is no wildcard, so a step without its release does not compile.
     pub fn work(&mut self, verb: Verb, step: Step) -> Option<BoxFuture<'_, Result<()>>> {
         Some(match (step, verb) {
+            _ if !step.applies_to(&self.sandbox) => return None,
             (Step::Record, Acquire) => self.write_record().boxed(),
             (Step::Record, Release) => self.remove_record().boxed(),
-            (Step::Listing, Release) if self.progress.deferred_at.is_some() => self.mark_removed().boxed(),
-            (Step::ContainerRecords, Release) if self.has_containers() => self.ask_containers(step).boxed(),
+            (Step::Listing, Acquire) => return None,
+            (Step::Listing, Release) if self.progress.deferred_at.is_none() => return None,
+            (Step::Listing, Release) => self.mark_removed().boxed(),
+            // CreateContainer and StartContainer make what these release.
+            (Step::ContainerRecords | Step::Containers | Step::Processes, Acquire) => return None,
+            (Step::ContainerRecords | Step::Processes, Release) if !self.has_containers() => return None,
+            (Step::ContainerRecords, Release) => self.ask_containers(step).boxed(),
             (Step::Cgroup, Acquire) => self.make_parent_cgroup().boxed(),
             (Step::Cgroup, Release) => self.release_parent_cgroup().boxed(),
             (Step::Namespaces, Acquire) => self.make_namespaces().boxed(),
             (Step::Namespaces, Release) => self.remove_namespaces().boxed(),
             (Step::Files, Acquire) => self.sandbox.blocking(|sandbox| sandbox.write_files()).boxed(),
             (Step::Files, Release) => self.sandbox.blocking(|sandbox| sandbox.remove_files()).boxed(),
-            (Step::Init, Acquire) if self.sandbox.has_init() => self.start_init().boxed(),
-            (Step::Init, Release) if self.sandbox.has_init() => self.stop_init().boxed(),
+            (Step::Init, Acquire) => self.start_init().boxed(),
+            (Step::Init, Release) => self.stop_init().boxed(),
             (Step::Containers, Release) => self.wait_for_container_stops().boxed(),
-            (Step::Network, Acquire) if self.sandbox.has_network() => self.cni_add().boxed(),
-            (Step::Network, Release) if self.sandbox.has_network() => self.cni_del().boxed(),
-            (Step::Placeholder, Acquire) => self.sandbox.blocking(|sandbox| sandbox.make_placeholder()).boxed(),
-            (Step::Placeholder, Release) => self.sandbox.blocking(|sandbox| sandbox.remove_placeholder()).boxed(),
-            (Step::Sentry, Acquire) if self.sandbox.has_sentry() => self.start_sentry().boxed(),
-            (Step::Sentry, Release) if self.sandbox.has_sentry() => self.kill_sentry().boxed(),
-            (Step::Processes, Release) if self.has_containers() => self.kill_containers().boxed(),
+            (Step::Network, Acquire) => self.network.add(&mut self.progress).boxed(),
+            (Step::Network, Release) => self.network.release(&mut self.progress).boxed(),
+            (Step::Placeholder, Acquire) => self.make_placeholder().boxed(),
+            (Step::Placeholder, Release) => self.remove_placeholder().boxed(),
+            (Step::Sentry, Acquire) => self.start_sentry().boxed(),
+            (Step::Sentry, Release) => self.kill_sentry().boxed(),
+            (Step::Processes, Release) => self.kill_containers().boxed(),
             (Step::Commit, Acquire) => self.commit().boxed(),
             (Step::Commit, Release) => self.record_goal().boxed(),
-            _ => return None,
         })
     }
 }
 
 impl Step {
+    fn applies_to(self, sandbox: &Sandbox) -> bool {
+        match self {
+            Self::Init => sandbox.has_init(),
+            Self::Network => sandbox.has_network(),
+            Self::Sentry => sandbox.has_sentry(),
+            _ => true,
+        }
+    }
+
+    /// Whether `belay explain` names it among what the sandbox holds.
+    pub fn is_resource_of(self, sandbox: &Sandbox, has_containers: bool) -> bool {
+        match self {
+            // The placeholder is part of the cgroup.
+            Self::Listing | Self::ContainerRecords | Self::Placeholder | Self::Processes | Self::Commit => false,
+            Self::Containers => has_containers,
+            _ => self.applies_to(sandbox),
+        }
+    }
+
     /// What this step's release asks of every container.
     pub fn request_to_containers(self) -> Option<Request> {
         match self {
@@ -80,22 +106,9 @@ impl Step {
 }
 
 impl lifecycle::Step for Step {
-    const ALL: &[Self] = &[
-        Self::Record,
-        Self::Listing,
-        Self::ContainerRecords,
-        Self::Cgroup,
-        Self::Namespaces,
-        Self::Files,
-        Self::Init,
-        Self::Containers,
-        Self::Network,
-        Self::Placeholder,
-        Self::Sentry,
-        Self::Processes,
-        Self::Commit,
-    ];
     const COMMIT: Self = Self::Commit;
+    /// Its release writes the goal to the record, which an unfinished create needs too.
+    const ALWAYS_RELEASED: Option<Self> = Some(Self::Commit);
 
     fn is_kept_until_removal(self) -> bool {
         matches!(self, Self::Record | Self::Listing | Self::ContainerRecords)
@@ -110,24 +123,6 @@ impl lifecycle::Step for Step {
             Self::Placeholder => later == Self::Sentry,
             // Killing the init or the sentry is one more way to kill the containers.
             Self::Init | Self::Sentry | Self::Processes | Self::Containers | Self::Commit => false,
-        }
-    }
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Record => "record",
-            Self::Listing => "listing",
-            Self::ContainerRecords => "container-records",
-            Self::Cgroup => "cgroup",
-            Self::Namespaces => "namespaces",
-            Self::Files => "files",
-            Self::Init => "init",
-            Self::Network => "network",
-            Self::Placeholder => "placeholder",
-            Self::Sentry => "sentry",
-            Self::Processes => "processes",
-            Self::Containers => "containers",
-            Self::Commit => "commit",
         }
     }
 }

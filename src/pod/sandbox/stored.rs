@@ -1,12 +1,12 @@
 //! What a sandbox's record holds. It is on the disk before the first effect, and is removed after the last.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::cni::FailedDel;
-use super::timeline::FirstCause;
-use crate::base::api::PodSandboxConfig;
+use crate::base::api::{PodSandboxConfig, PodSandboxMetadata};
+use crate::base::id::Id;
 use crate::host::cgroup::Parent;
 use crate::host::process::Identity;
 use crate::host::record::Contents;
@@ -84,7 +84,41 @@ pub enum Note {
     FirstCause(Box<FirstCause>),
 }
 
+/// What is known once a try of the DEL has left it pending.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FailedDel {
+    /// Absent if the DEL has only waited for a namesake.
+    pub error: Option<String>,
+    /// Those that a plugin may still hold.
+    pub addresses: Vec<IpAddr>,
+    /// Those of them for which host-local has a lease.
+    pub leased: Vec<IpAddr>,
+    /// Since when every plugin whose DEL is pending has been gone from the config and the disk.
+    pub gone_since: Option<i64>,
+    /// Whether the DEL of a plugin that is gone has also gone through today's config.
+    pub sent_through_current: bool,
+    /// What the pod's interface had when the DEL was deferred, each with the length of its prefix.
+    pub interface_addresses: Vec<(IpAddr, u8)>,
+}
+
+/// What ended a sandbox.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FirstCause {
+    pub reason: String,
+    pub message: String,
+    pub during_create: bool,
+}
+
 impl Record {
+    /// For a sandbox of which only the id is known. It has a name of its own.
+    pub fn stand_in(id: &Id, boot_id: &str) -> Self {
+        let (name, uid) = (id.short().into(), id.to_string());
+        let metadata = PodSandboxMetadata { name, uid, namespace: "belay-damaged".into(), attempt: 0 };
+        let config = Arc::new(PodSandboxConfig { metadata: Some(metadata), ..Default::default() });
+        let created_at = crate::host::now();
+        Self { boot_id: boot_id.into(), created_at, config, attachment: None, handler: None, labels: None }
+    }
+
     pub fn kernel(&self) -> Kernel {
         self.handler.as_ref().map_or(Kernel::Host, |handler| handler.runtime.kernel)
     }

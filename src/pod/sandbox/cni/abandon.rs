@@ -5,10 +5,10 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tracing::warn;
 
-use super::PodNetwork;
+use super::{CniState, PodNetwork};
 use crate::base::admin::{Abandonment, rfc3339};
 use crate::base::error::{Error, Result};
 use crate::base::metrics;
@@ -20,9 +20,9 @@ pub(super) const LAST_TRY_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl PodNetwork {
     pub(super) async fn write_off(&self, error: Error) -> Result<()> {
-        let added = self.state.result();
-        let abandonment = self.sandbox.blocking(|sandbox| Ok(sandbox.record_abandonment(error, added))).await?;
-        self.snapshot.send_modify(|snapshot| snapshot.timeline.abandoned = Some(Box::new(abandonment)));
+        let state = self.state.clone();
+        let abandonment = self.sandbox.blocking(move |sandbox| Ok(sandbox.record_abandonment(error, &state))).await?;
+        self.snapshot.send_modify(|snapshot| snapshot.abandoned = Some(Box::new(abandonment)));
         Ok(())
     }
 }
@@ -35,11 +35,11 @@ impl Sandbox {
     }
 
     /// Leaves a note with all that it takes to repeat the DEL by hand. A full disk does not keep the pod. Blocks.
-    fn record_abandonment(&self, error: Error, cni_result: Option<Value>) -> Abandonment {
+    fn record_abandonment(&self, error: Error, cni: &CniState) -> Abandonment {
         let mut given_up = Abandonment {
             at: rfc3339(jiff::Timestamp::now()),
             error: error.message,
-            addresses: self.addresses_as_text(),
+            addresses: cni.addresses.iter().map(ToString::to_string).collect(),
             ..Default::default()
         };
         let note = json!({
@@ -50,7 +50,7 @@ impl Sandbox {
             "error": given_up.error,
             "addresses": given_up.addresses,
             "cni": self.record.attachment,
-            "cniResult": cni_result,
+            "cniResult": cni.result(),
         });
         let layout = &self.node.layout;
         let path = layout.abandoned().join(&self.id).with_extension("json");

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use tokio::sync::MutexGuard;
 use tokio::time::timeout;
 
-use super::{PodNetwork, SHORT_TRY};
+use super::{PodNetwork, Progress, SHORT_TRY, Snapshot};
 use crate::base::error::Result;
 use crate::base::failpoint;
 use crate::host::call::Failure;
@@ -15,26 +15,25 @@ use crate::network::config::type_of;
 use crate::network::plugin::PluginRunner;
 use crate::network::result;
 use crate::pod::mailbox::Call;
-use crate::pod::sandbox::handle::{Sandbox, Snapshot};
-use crate::pod::sandbox::state::State;
+use crate::pod::sandbox::handle::Sandbox;
 use crate::pod::sandbox::stored::Note;
 use crate::{bail, ensure};
 
 /// kubelet repeats a failed create for ever. Without a limit, each try could keep one more address.
 const FAILED_ADDS_PER_NAME: usize = 3;
 
-impl State {
-    pub(in crate::pod::sandbox) async fn cni_add(&mut self) -> Result<()> {
+impl PodNetwork {
+    pub async fn add(&mut self, progress: &mut Progress) -> Result<()> {
         let sandbox = self.sandbox.clone();
         let Some(attachment) = &sandbox.record.attachment else { return Ok(()) };
         let locks = tokio::select! {
-            locks = self.network.lock_name_for_add(&sandbox) => locks?,
+            locks = self.lock_name_for_add(&sandbox) => locks?,
             () = sandbox.token.cancelled() => bail!(Aborted, "cancelled"),
         };
         ensure_few_failed_adds(&sandbox, attachment)?;
-        let added = self.add_each(&sandbox, attachment).await;
+        let added = self.add_each(&sandbox, attachment, progress).await;
         // Before the locks are let go, so that the next call of this name is sure to see it.
-        self.network.update(|state| (state.is_connected, state.add_failed) = (added.is_ok(), added.is_err()));
+        self.update(|state| (state.is_connected, state.add_failed) = (added.is_ok(), added.is_err()));
         drop(locks);
         added?;
         if sandbox.isolation.network_sysctls.is_empty() {
@@ -44,7 +43,7 @@ impl State {
         sandbox.blocking(|sandbox| sandbox.in_network(|| set_sysctls(&sandbox.isolation.network_sysctls))).await
     }
 
-    async fn add_each(&mut self, sandbox: &Sandbox, attachment: &Attachment) -> Result<()> {
+    async fn add_each(&mut self, sandbox: &Sandbox, attachment: &Attachment, progress: &mut Progress) -> Result<()> {
         let tracker = sandbox.cni_tracker();
         let netns = Namespace::Net.pin_in(&sandbox.dir());
         let runner = PluginRunner {
@@ -58,27 +57,28 @@ impl State {
         for (position, plugin) in attachment.network.plugins.iter().enumerate() {
             ensure!(!sandbox.token.is_cancelled(), Aborted, "cancelled");
             self.begin_part(format!("CNI ADD ({})", type_of(plugin)));
-            self.set_started_plugins(position + 1).await?;
+            self.set_started_plugins(progress, position + 1).await?;
             let add = async {
                 match runner.add(plugin, previous.as_ref(), &sandbox.token).await {
-                    Err(Failure { error, started: false }) => self.set_started_plugins(position).await.and(Err(error)),
+                    Err(Failure { error, started: false }) => {
+                        self.set_started_plugins(progress, position).await.and(Err(error))
+                    }
                     added => Ok(added?),
                 }
             };
             let result = failpoint::around("cni.add", &sandbox.id, add).await?;
-            self.network.append(Note::CniResult(result.clone())).await?;
+            self.append(Note::CniResult(result.clone())).await?;
             previous = Some(result);
         }
         previous.as_ref().map_or(Ok(()), result::require_address)
     }
 
-    async fn set_started_plugins(&mut self, count: usize) -> Result<()> {
-        self.network.update(|state| state.started_plugins = count);
-        self.set_progress(|progress| progress.started_plugins = count).await
+    async fn set_started_plugins(&mut self, progress: &mut Progress, count: usize) -> Result<()> {
+        self.update(|state| state.started_plugins = count);
+        progress.started_plugins = count;
+        self.sandbox.save(*progress).await
     }
-}
 
-impl PodNetwork {
     /// No older DEL may be sent once this sandbox has its network, so each is tried first, though not for long.
     async fn lock_name_for_add<'a>(&self, sandbox: &'a Sandbox) -> Result<[MutexGuard<'a, ()>; 2]> {
         let adds = self.lock_name(&sandbox.same_name.adds).await;
@@ -101,11 +101,10 @@ impl PodNetwork {
 
     /// A DEL that is never deferred would have to be sent after the ADD, so it must succeed before.
     async fn finish_held_dels(&self) -> Result<()> {
-        let is_held = |other: &Snapshot| other.has_pending_del() && other.cni.deferred.is_none();
-        for earlier in self.sandbox.namesakes(is_held) {
+        for earlier in self.sandbox.namesakes(Snapshot::is_held_by_del) {
             self.begin_part(format!("the wait for the CNI DEL of {}", earlier.id.short()));
             if let Err(error) = earlier.mailbox.call(Call::Sandbox(Request::Retry)).await
-                && earlier.read(is_held)
+                && earlier.read(Snapshot::is_held_by_del)
             {
                 bail!(Unavailable, "an earlier sandbox of this name still owes its DEL: {error}");
             }
@@ -129,8 +128,7 @@ fn ensure_few_failed_adds(sandbox: &Sandbox, attachment: &Attachment) -> Result<
     let mut failed = sandbox.namesakes(|other| other.has_pending_del() && other.cni.add_failed);
     failed.retain(|other| other.record.attachment.as_ref().is_some_and(|saved| saved.has_config_of(attachment)));
     let Some(latest) = failed.last().filter(|_| failed.len() >= FAILED_ADDS_PER_NAME) else { return Ok(()) };
-    let (add, del) =
-        latest.read(|other| (other.timeline.create_error.clone(), other.cni.del_error().map(str::to_owned)));
+    let (add, del) = latest.read(|other| (other.create_error.clone(), other.cni.del_error().map(str::to_owned)));
     let causes = [add.map(|error| format!("; the last ADD: {error}")), del.map(|error| format!("; its DEL: {error}"))];
     bail!(
         Unavailable,

@@ -15,7 +15,6 @@ use crate::host::share::{DEFERRED_DEL_FILES, FileReservation};
 use crate::lifecycle::Request;
 use crate::pod::mailbox::Call;
 use crate::pod::sandbox::handle::Sandbox;
-use crate::pod::sandbox::state::State;
 use crate::pod::sandbox::stored::Note;
 
 /// For plugins that are gone from both the config and the disk.
@@ -26,15 +25,13 @@ const SLOT_TIME: Duration = Duration::from_secs(1);
 /// A plugin's call takes a pidfd and three for its stdio.
 const FILES_PER_TRY: u64 = 4;
 
-impl State {
+impl PodNetwork {
     /// Resolves once the DEL has succeeded or has been given up. No step looks at the network after this.
     pub fn take_deferred_del(&mut self) -> impl Future<Output = ()> + use<> {
-        let empty = PodNetwork::new(self.sandbox.clone(), self.snapshot.clone());
-        std::mem::replace(&mut self.network, empty).retry_deferred_del()
+        let empty = Self::new(self.sandbox.clone(), self.snapshot.clone());
+        std::mem::replace(self, empty).retry_deferred_del()
     }
-}
 
-impl PodNetwork {
     async fn retry_deferred_del(mut self) {
         let sandbox = self.sandbox.clone();
         let mut last_try = Instant::now();
@@ -64,7 +61,7 @@ impl PodNetwork {
         }
         // On a full disk the note is lost, and the next daemon repeats the DEL. The state changes last, so that whoever
         // waits for that finds the owner told as well.
-        let _ = sandbox.blocking(|sandbox| sandbox.file().append(&Note::CniDelEnded)).await;
+        let _ = sandbox.append(Note::CniDelEnded).await;
         self.update(|state| state.take_note(&Note::CniDelEnded));
     }
 

@@ -8,7 +8,6 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use super::abandon::LAST_TRY_TIMEOUT;
-use super::same_name::NextAdd;
 use super::{PodNetwork, SHORT_TRY};
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::failpoint;
@@ -18,6 +17,7 @@ use crate::network::attachment::{Attachment, host_ports};
 use crate::network::config::{Network, Plugin, type_of};
 use crate::network::leases;
 use crate::network::plugin::PluginRunner;
+use crate::network::same_name::NextAdd;
 use crate::pod::sandbox::stored::Note;
 use crate::{bail, ensure, format_err};
 

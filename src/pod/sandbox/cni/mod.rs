@@ -8,9 +8,7 @@ mod add;
 mod deferred;
 mod del;
 mod release;
-mod same_name;
 mod stand_in;
-mod state;
 mod survey;
 
 use std::sync::Arc;
@@ -19,10 +17,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 pub use self::deferred::WRITE_OFF_AFTER;
-pub use self::same_name::SameName;
-pub use self::state::{CniState, DeferredDel, FailedDel};
-use super::handle::{Sandbox, Snapshot};
-use super::stored::Note;
+use super::cni_state::{CniState, DeferredDel};
+use super::handle::Sandbox;
+use super::snapshot::Snapshot;
+use super::stored::{FailedDel, Note, Progress};
 use crate::base::error::Result;
 
 /// What a DEL gets when a pod is waiting and there is no more time: enough for a healthy plugin.
@@ -52,19 +50,34 @@ impl PodNetwork {
     /// Adds a note to the record. It holds in memory even if that fails.
     async fn append(&mut self, note: Note) -> Result<()> {
         self.update(|state| state.take_note(&note));
-        self.sandbox.blocking(move |sandbox| sandbox.file().append(&note)).await
+        self.sandbox.append(note).await
     }
 
     /// Names, in the timeline, the part of the running step that begins now. A deferred DEL is part of no step.
     fn begin_part(&self, part: String) {
         if self.state.deferred.is_none() {
-            self.snapshot.send_modify(|snapshot| snapshot.timeline.begin_part(part));
+            self.sandbox.timeline.begin_part(part);
         }
     }
 
     fn end_part(&self, result: &Result<()>) {
         if self.state.deferred.is_none() {
-            self.snapshot.send_modify(|snapshot| snapshot.timeline.end(result.as_ref().err()));
+            self.sandbox.timeline.end(result.as_ref().err());
         }
+    }
+}
+
+impl Sandbox {
+    /// The other sandboxes of this name for which `is_meant` holds, oldest first.
+    fn namesakes(&self, is_meant: impl Fn(&Snapshot) -> bool) -> Vec<Arc<Sandbox>> {
+        let mut others = self.same_name.sandboxes();
+        others.retain(|other| other.id != self.id && other.read(&is_meant));
+        others.sort_by_key(|other| other.record.created_at);
+        others
+    }
+
+    /// The newest other sandbox of this name that has its network.
+    pub fn connected_namesake(&self) -> Option<Arc<Sandbox>> {
+        self.namesakes(|other| other.cni.is_connected).pop()
     }
 }

@@ -5,48 +5,49 @@ use std::time::Instant;
 use tracing::warn;
 
 use super::del::{DelError, TimeLimit};
-use super::{CniState, DeferredDel, PodNetwork};
+use super::{CniState, DeferredDel, PodNetwork, Progress};
 use crate::base::error::{Context, Kind, Result};
 use crate::base::failpoint;
 use crate::host::namespace::Namespace;
 use crate::host::{link, now};
 use crate::network::INTERFACE;
 use crate::pod::sandbox::handle::Sandbox;
-use crate::pod::sandbox::state::State;
 
-impl State {
+impl PodNetwork {
     /// If this succeeds and the DEL is deferred, the owner runs [`Self::take_deferred_del`].
-    pub(in crate::pod::sandbox) async fn cni_del(&mut self) -> Result<()> {
-        if self.network.state.started_plugins == 0 {
+    pub async fn release(&mut self, progress: &mut Progress) -> Result<()> {
+        if self.state.started_plugins == 0 {
             return self.sandbox.cni_tracker().kill().await;
         }
         if self.is_del_deferred() {
             return Ok(());
         }
-        let abandoned = match self.try_del_in_hold().await {
+        let abandoned = match self.try_del_in_hold(progress).await {
             Ok(()) => None,
             Err(error) if self.sandbox.abandoned.is_cancelled() => Some(error.into_inner()),
-            Err(error) if self.network.is_hold_over(&error) => {
-                return failpoint::around("cni.defer", &self.sandbox.id.clone(), self.defer_del(error)).await;
+            Err(error) if self.is_hold_over(&error) => {
+                return failpoint::around("cni.defer", &self.sandbox.id.clone(), self.defer_del(progress, error)).await;
             }
             Err(error) => return Err(error.into_inner()),
         };
         self.sandbox.blocking(Sandbox::disconnect).await?;
         if let Some(error) = abandoned {
-            self.network.write_off(error).await?;
+            self.write_off(error).await?;
         }
-        self.network.update(|state| *state = CniState::default());
-        self.try_set_progress(|progress| progress.started_plugins = 0).await
+        self.update(|state| *state = CniState::default());
+        progress.started_plugins = 0;
+        self.sandbox.try_save(*progress).await
     }
 
-    async fn try_del_in_hold(&mut self) -> Result<(), DelError> {
-        let is_first = self.network.state.del_began.is_none();
+    async fn try_del_in_hold(&mut self, progress: &mut Progress) -> Result<(), DelError> {
+        let is_first = self.state.del_began.is_none();
         if is_first {
-            self.network.update(|state| (state.is_connected, state.del_began) = (false, Some(Instant::now())));
+            self.update(|state| (state.is_connected, state.del_began) = (false, Some(Instant::now())));
             // A daemon that keeps being restarted must not begin the hold anew each time.
-            self.try_set_progress(|progress| progress.del_began_at = Some(now())).await?;
+            progress.del_began_at = Some(now());
+            self.sandbox.try_save(*progress).await?;
         }
-        let deleted = self.network.try_del(self.network.limit_in_hold()).await;
+        let deleted = self.try_del(self.limit_in_hold()).await;
         if is_first {
             // These may have waited for this sandbox to give up its network.
             let waiting = self.sandbox.namesakes(|other| other.cni.deferred.is_some());
@@ -55,35 +56,34 @@ impl State {
         deleted
     }
 
-    async fn defer_del(&mut self, why: DelError) -> Result<()> {
+    async fn defer_del(&mut self, progress: &mut Progress, why: DelError) -> Result<()> {
         self.begin_part("deferral of the CNI DEL".into());
         let addresses =
             self.sandbox.blocking(|sandbox| sandbox.in_pinned_network(|| link::addresses(INTERFACE))).await?;
         // An earlier try may have got as far as to take the interface away.
         if !addresses.is_empty() {
-            self.network.note_failure(|failed| failed.interface_addresses = addresses).await;
+            self.note_failure(|failed| failed.interface_addresses = addresses).await;
         }
         self.sandbox.blocking(Sandbox::disconnect).await?;
         let at = now();
-        self.try_set_progress(|progress| progress.deferred_at = Some(at)).await?;
-        self.network.update(|state| state.deferred = Some(Box::new(DeferredDel { at, tries: 0, retry_at: None })));
-        let may_have_leaked = self.sandbox.may_have_leaked(&self.network.state).join(", ");
+        progress.deferred_at = Some(at);
+        self.sandbox.try_save(*progress).await?;
+        self.update(|state| state.deferred = Some(Box::new(DeferredDel { at, tries: 0, retry_at: None })));
+        let may_have_leaked = self.sandbox.may_have_leaked(&self.state).join(", ");
         warn!(may_have_leaked, "deferred its CNI DEL, which will be retried: {}", why.into_inner());
         Ok(())
     }
 
     pub fn is_del_deferred(&self) -> bool {
-        self.network.state.deferred.is_some()
+        self.state.deferred.is_some()
     }
 
     /// When a DEL that still fails will be deferred, if that is yet to come.
     pub fn del_hold_ends(&self) -> Option<Instant> {
-        let end = self.network.state.del_began? + self.sandbox.node.cni.del_hold?;
+        let end = self.state.del_began? + self.sandbox.node.cni.del_hold?;
         (end > Instant::now() && !self.is_del_deferred()).then_some(end)
     }
-}
 
-impl PodNetwork {
     /// However many plugins hang, the pod waits for one timeout, or for the hold once a try has come to nothing.
     fn limit_in_hold(&self) -> TimeLimit {
         let cni = &self.sandbox.node.cni;

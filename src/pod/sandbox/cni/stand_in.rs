@@ -22,7 +22,7 @@ impl PodNetwork {
         }
         let make = self.sandbox.blocking(move |sandbox| {
             let name = sandbox.stand_in_name();
-            Setup { namespaces: vec![Namespace::Net], ..Default::default() }.make_during(|| ()).0?.pin(&name)?;
+            Setup { namespaces: vec![Namespace::Net], ..Default::default() }.make_and_pin(&name)?;
             Namespace::Net.visit(&name, || {
                 link::add_unconnected(INTERFACE)?;
                 Ok(addresses.iter().try_for_each(|&(ip, length)| link::add_address(INTERFACE, ip, length))?)

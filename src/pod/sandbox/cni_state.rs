@@ -5,12 +5,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::stored::{FailedDel, Note, Progress};
 use crate::network::config::{Network, Plugin};
 use crate::network::result;
-use crate::pod::sandbox::stored::{Note, Progress};
 
 #[derive(Clone, Debug, Default)]
 pub struct CniState {
@@ -35,23 +34,6 @@ pub struct CniState {
     pub(super) is_repeat: bool,
     pub failed: Option<Box<FailedDel>>,
     pub deferred: Option<Box<DeferredDel>>,
-}
-
-/// What is known once a try of the DEL has left it pending. The record keeps it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct FailedDel {
-    /// Absent if the DEL has only waited for a namesake.
-    pub error: Option<String>,
-    /// Those that a plugin may still hold.
-    pub(super) addresses: Vec<IpAddr>,
-    /// Those of them for which host-local has a lease.
-    pub(super) leased: Vec<IpAddr>,
-    /// Since when every plugin whose DEL is pending has been gone from the config and the disk.
-    pub gone_since: Option<i64>,
-    /// Whether the DEL of a plugin that is gone has also gone through today's config.
-    pub(super) sent_through_current: bool,
-    /// What the pod's interface had when the DEL was deferred, each with the length of its prefix.
-    pub(super) interface_addresses: Vec<(IpAddr, u8)>,
 }
 
 #[derive(Clone, Debug)]
