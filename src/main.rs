@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    belay::cli::main()
+    belay::daemon_main()
 }

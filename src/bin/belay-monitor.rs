@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    belay::monitor::main()
+    belay::monitor_main()
 }

@@ -9,7 +9,7 @@ use crate::base::error::{Context, Result};
 use crate::host::cgroup::{Leaf, Usage, kill_members};
 use crate::host::process::Identity;
 use crate::host::share::STATS;
-use crate::lifecycle::progress::Run;
+use crate::monitor::progress::Run;
 use crate::monitor::kernel::Kernel;
 
 impl Container {

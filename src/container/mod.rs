@@ -36,5 +36,4 @@ pub use self::meters::CpuMeter;
 pub use self::plan::{NewContainer, Pod};
 pub use self::process::Exited;
 pub use self::record::{Note, Record};
-pub use self::spec::apparmor;
 pub use self::state::State;

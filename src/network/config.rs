@@ -49,9 +49,13 @@ impl Network {
 
     /// Reads the first config of this name. A broken file ends the search, since it may be the one that is wanted.
     pub fn read_named(name: &str, conf_dir: &Path, bin_dirs: &[PathBuf]) -> Result<Option<Self>> {
-        let files = files_in(conf_dir, &SUFFIXES)?;
-        let mut networks = files.iter().map(|path| Self::read_file(path, conf_dir, bin_dirs));
+        let mut networks = Self::read_all(conf_dir, bin_dirs)?.into_iter();
         networks.find(|network| network.as_ref().map_or(true, |network| network.name == name)).transpose()
+    }
+
+    /// Each file's network, in order.
+    pub fn read_all(conf_dir: &Path, bin_dirs: &[PathBuf]) -> Result<Vec<Result<Self>>> {
+        Ok(files_in(conf_dir, &SUFFIXES)?.iter().map(|path| Self::read_file(path, conf_dir, bin_dirs)).collect())
     }
 
     fn read_file(path: &Path, conf_dir: &Path, bin_dirs: &[PathBuf]) -> Result<Self> {

@@ -37,9 +37,7 @@ pub fn owner_of(lease: &Path) -> Result<Option<String>> {
 
 /// What is leased to `owner` in these networks, and in any that uses the default directory.
 pub fn addresses_of<'a>(owner: &str, networks: impl Iterator<Item = &'a Network>) -> Result<Vec<IpAddr>> {
-    let default = Path::new(DEFAULT_DATA_DIR);
-    let mut all = BTreeSet::from_iter(networks.flat_map(dirs));
-    all.extend(fs::names_in(default)?.iter().map(|name| default.join(name)));
+    let all = BTreeSet::from_iter(networks.flat_map(dirs).chain(default_dirs()?));
     let mut addresses = Vec::new();
     for dir in all.into_iter().filter(|dir| dir.is_dir()) {
         for lease in files_in(&dir)? {
@@ -49,6 +47,19 @@ pub fn addresses_of<'a>(owner: &str, networks: impl Iterator<Item = &'a Network>
         }
     }
     Ok(addresses)
+}
+
+/// Those of `addresses` that are leased to `owner` in a network that uses the default directory. It reads no other lease.
+pub fn in_default_dir(owner: &str, mut addresses: Vec<IpAddr>) -> Result<Vec<IpAddr>> {
+    let dirs = default_dirs()?;
+    let is_leased_in = |dir: &Path, ip: &IpAddr| owner_of(&dir.join(ip.to_string())) == Ok(Some(owner.into()));
+    addresses.retain(|ip| dirs.iter().any(|dir| is_leased_in(dir, ip)));
+    Ok(addresses)
+}
+
+fn default_dirs() -> Result<Vec<PathBuf>> {
+    let default = Path::new(DEFAULT_DATA_DIR);
+    Ok(fs::names_in(default)?.iter().map(|name| default.join(name)).collect())
 }
 
 /// Removes a lease, unless it has been given to another meanwhile. Blocks.

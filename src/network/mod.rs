@@ -66,14 +66,14 @@ impl Cni {
         saved.program(program).is_err() && find_program(program, &self.bin_dirs).is_none()
     }
 
-    /// Whether a program that a plugin of `saved` needs is uninstalled, and no longer in the config either. A broken
-    /// config proves nothing. Blocks.
+    /// Whether a program that a plugin of `saved` needs is uninstalled, and is neither in the network that new pods join
+    /// nor in one of the saved name. A broken first file proves nothing. Blocks.
     pub fn is_gone(&self, saved: &Network, plugin: &Plugin) -> bool {
         programs_of(plugin).filter(|program| self.is_uninstalled(saved, program)).any(|program| {
-            Network::read_named(&saved.name, &self.conf_dir, &self.bin_dirs).is_ok_and(|named| {
-                let mut networks = named.into_iter().chain(self.configured().ok());
-                !networks.any(|network| network.program_names().any(|name| name == program))
-            })
+            let Ok(all) = Network::read_all(&self.conf_dir, &self.bin_dirs) else { return false };
+            let names_it = |network: &Network| network.program_names().any(|name| name == program);
+            all.first().is_none_or(|first| first.as_ref().is_ok_and(|first| !names_it(first)))
+                && !all.iter().flatten().any(|network| network.name == saved.name && names_it(network))
         })
     }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::IoSlice;
 
-use belay::host::channel;
+use belay::testing::formats as channel;
 use belay_lab::inspect::processes_of;
 use belay_lab::prelude::*;
 

@@ -1,9 +1,6 @@
 //! Every shape that format 1 stores, and that a daemon and a monitor of different releases exchange.
 
-use belay::container;
-use belay::host::cgroup::{Leaf, Parent};
-use belay::monitor::progress::Progress;
-use belay::monitor::protocol::{Order, PROCESS_FILE, Reply, Report, Request, SOCKET};
+use belay::testing::formats::*;
 use belay_lab::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -38,7 +35,7 @@ fn a_sandbox_is_read_at_each_stage() -> Result<()> {
     let (_, rest) = record.split_once('\n').context("no progress")?;
     for stage in ["creating", "ready", "stopped", "removing"] {
         let progress = json!({"stage": stage, "owed": 2, "holds_parent": false, "init": [7, 8]});
-        belay::pod::read_record(format!("{progress}\n{rest}").as_bytes()).unwrap();
+        read_sandbox_record(format!("{progress}\n{rest}").as_bytes()).unwrap();
     }
     Ok(())
 }
@@ -56,7 +53,7 @@ fn a_pods_config_keeps_its_field_names() {
     let limits = json!({"cpu_shares": 2});
     let linux =
         json!({"security_context": security_context, "sysctls": {"a": "b"}, "overhead": limits, "resources": limits});
-    survive::<belay::base::api::PodSandboxConfig>([json!({"linux": linux})]);
+    survive::<PodSandboxConfig>([json!({"linux": linux})]);
 }
 
 #[test]
@@ -65,7 +62,7 @@ fn a_containers_progress_notes_and_cgroups_keep_their_shapes() {
     let endings = [waited, json!("start_failed"), json!("stopped_while_starting"), json!("unknown")];
     survive::<Progress>(endings.map(|ending| json!({"exited": {"started_at": 1, "finished_at": 2, "ending": ending}})));
     survive::<Progress>([json!("creating"), json!("created"), json!("launched"), json!({"running": run()})]);
-    survive::<container::Note>([json!({"message": "why"})]);
+    survive::<ContainerNote>([json!({"message": "why"})]);
     survive::<Leaf>([json!({"driver": "systemd", "path": "a.slice/b.scope"})]);
     survive::<Parent>([json!({"driver": "systemd", "path": "a.slice", "foreign_depth": {"/sys/fs/cgroup": 1}})]);
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use belay::image::parsers;
+use belay::testing::parsers;
 use belay_lab::image::{Entry, EntryType, Layer};
 
 /// Each entry is a kind (0 to 6), a path and a target, in which `OUT` stands for a folder outside the layer.

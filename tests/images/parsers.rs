@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use belay::image::parsers;
+use belay::testing::parsers;
 use belay_lab::image::{Entry, Layer};
 use proptest::collection::vec;
 use proptest::prelude::*;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use belay::kube::{Access, Kubeconfig};
+use belay::testing::kube::{Access, Kubeconfig};
 use belay_lab::cluster::{Cluster, NODE_NAME, Pod, SERVER};
 use belay_lab::daemon::belay_binary;
 use belay_lab::prelude::*;
@@ -233,7 +233,7 @@ async fn a_proxy_url_is_used(node: &Node, cluster: &Cluster<'_>) -> Result<()> {
 async fn doctor_checks_the_credential_and_the_name(cluster: &Cluster<'_>) -> Result<()> {
     let refusal = async |kubeconfig: &PathBuf, name: &str| {
         let access = Access { kubeconfig: Kubeconfig::At(kubeconfig.clone()), node_name: Some(name.into()) };
-        belay::kube::check(&access).await.err().map(|problem| problem.message).unwrap_or_default()
+        belay::testing::kube::check(&access).await.err().map(|problem| problem.message).unwrap_or_default()
     };
     assert_eq!(refusal(&cluster.node_kubeconfig, "Node-A").await, "");
     for (kubeconfig, causes) in

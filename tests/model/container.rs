@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use belay::lifecycle::{Goal, Machine, Step as _, Verb};
-use belay::pod::machine::ContainerStep as Step;
+use belay::testing::lifecycle::{ContainerStep as Step, Goal, Machine, Step as _, Verb};
 
 /// What the record or the status says.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -5,8 +5,7 @@ mod container;
 mod pod;
 mod world;
 
-use belay::lifecycle::{Cause, Machine, Phase};
-use belay::pod::machine::SandboxStep;
+use belay::testing::lifecycle::{Cause, Machine, Phase, SandboxStep};
 use stateright::{Checker, Model, Property};
 
 use self::container::{Container, Progress};

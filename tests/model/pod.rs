@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use belay::lifecycle::{CallerId, Effect, Event, Goal, Machine, Phase, Reply, Request, Step as _, Verb};
-use belay::pod::machine::{ContainerStep, PodMachine, SandboxStep};
-use belay::pod::sandbox::Stage;
+use belay::testing::lifecycle::{
+    CallerId, ContainerStep, Effect, Event, Goal, Machine, Phase, PodMachine, Reply, Request, SandboxStep, Stage,
+    Step as _, Verb,
+};
 
 use crate::container::{Container, Progress};
 

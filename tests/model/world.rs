@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use belay::lifecycle::{CallerId, Cause, Event, Phase, Reply, Request};
-use belay::pod::admission::{Sibling, Verdict, admit};
+use belay::testing::lifecycle::{CallerId, Cause, Event, Phase, Reply, Request, Sibling, Verdict, admit};
 
 use crate::container::Progress;
 use crate::pod::{OwnAction, Pod, Target};

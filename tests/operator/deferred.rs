@@ -83,3 +83,23 @@ fn doctor_warns_of_a_running_pod_whose_plugin_is_gone() {
         Ok(())
     })
 }
+
+#[test]
+fn an_address_is_not_named_that_a_hidden_delegate_has_freed() {
+    on_node(async |node| {
+        // The plugin's config does not show the network that it passes its calls on to.
+        let delegate = json!({"cniVersion": "1.0.0", "name": "inner", "type": "bridge", "ipam": {"type": "host-local", "subnet": "10.66.0.0/24"}});
+        node.cni.install(&Network(
+            json!({"cniVersion": "1.0.0", "name": "outer", "plugins": [{"type": "gated-bridge"}]}),
+        ))?;
+        let _delegation =
+            ["ADD:before", "DEL:before"].map(|point| node.cni.script(point, &format!("config='{delegate}'")));
+        let belay = node.launcher().del_hold("0").start().await?;
+        let id = belay.run(&pod("web")).await?;
+        assert_eq!(belay.ip(&id).await?, "10.66.0.2");
+        let _del = node.cni.fail("DEL:after", "the second network is away");
+        belay.remove(&id).await?;
+        assert!(!says("belay pods", 0, &["del-deferred"]).await?.contains("10.66.0.2"));
+        Ok(())
+    })
+}

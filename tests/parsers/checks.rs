@@ -1,13 +1,7 @@
 //! What must hold of each parser, whatever its input. Each function says whether the input was accepted.
 
-use belay::base::error::Kind;
-use belay::host::record;
-use belay::monitor::progress::Progress;
-use belay::monitor::protocol::{Reply, Report, Request};
-use belay::network::config::{Network, type_of};
-use belay::network::result;
-use belay::stream::spdy::{Decoder, Frame};
-use belay::{container, image, pod};
+use belay::testing::formats::*;
+use belay::testing::parsers::{self, Decoder, Frame, Network, cni_addresses, type_of};
 use bytes::BytesMut;
 
 /// A config that passes names no path, and comes back the same from a sandbox's record.
@@ -24,18 +18,18 @@ pub fn cni_config(input: &[u8]) -> bool {
 
 /// A result that passes has addresses to give, IPv4 first, and passes again when handed on.
 pub fn cni_result(input: &[u8]) -> bool {
-    let Ok(parsed) = result::parse(input, "1.0.0") else { return false };
-    let addresses = result::addresses(&parsed).unwrap();
+    let Ok(parsed) = parsers::cni_result(input, "1.0.0") else { return false };
+    let addresses = cni_addresses(&parsed).unwrap();
     assert!(addresses.is_sorted_by_key(|address| address.is_ipv6()));
-    let handed_on = result::parse(parsed.to_string().as_bytes(), "1.0.0").unwrap();
-    assert_eq!(result::addresses(&handed_on).unwrap(), addresses);
+    let handed_on = parsers::cni_result(parsed.to_string().as_bytes(), "1.0.0").unwrap();
+    assert_eq!(cni_addresses(&handed_on).unwrap(), addresses);
     true
 }
 
 /// A record is read, found damaged, or found to be from a later release. Recovery knows no fourth case.
 pub fn records(input: &[u8]) -> bool {
-    let container = record::parse::<Progress, container::Record, container::Note>(input).map(drop);
-    let outcomes = [pod::read_record(input), container];
+    let container = parse_record::<Progress, ContainerRecord, ContainerNote>(input).map(drop);
+    let outcomes = [read_sandbox_record(input), container];
     for error in outcomes.iter().filter_map(|outcome| outcome.as_ref().err()) {
         assert!(matches!(error.kind, Kind::Invalid | Kind::Unsupported), "{error:?}");
     }
@@ -62,16 +56,16 @@ pub fn monitor_messages(input: &[u8]) -> bool {
 
 /// There is always somewhere to pull from, over HTTP or HTTPS.
 pub fn hosts_toml(input: &[u8]) -> bool {
-    let Ok(urls) = image::parsers::hosts_toml(input) else { return false };
+    let Ok(urls) = parsers::hosts_toml(input) else { return false };
     assert!(!urls.is_empty() && urls.iter().all(|url| url.starts_with("http")), "{urls:?}");
     true
 }
 
 /// A name's full form is its own full form, and cannot change the shape of a URL.
 pub fn image_reference(input: &[u8]) -> bool {
-    let Ok(full) = image::parsers::reference(&String::from_utf8_lossy(input)) else { return false };
+    let Ok(full) = parsers::reference(&String::from_utf8_lossy(input)) else { return false };
     assert!(!full.contains(['%', '?', '#', ' ']) && !full.contains("/.") && !full.contains("//"), "{full}");
-    assert_eq!(image::parsers::reference(&full).as_ref(), Ok(&full));
+    assert_eq!(parsers::reference(&full).as_ref(), Ok(&full));
     true
 }
 

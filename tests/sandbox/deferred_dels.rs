@@ -218,6 +218,7 @@ fn a_plugin_that_is_gone_has_its_delegates_lease_freed_once_and_is_written_off_a
         let id = belay.run(&pod("web")).await?;
         node.cni.remove_plugin("meta")?;
         node.cni.install(&delegate)?;
+        fs::write(node.cni.conf_dir.join("99-loopback.conf"), r#"{"cniVersion": "0.2.0", "type": "loopback"}"#)?;
         assert!(holds_lease(node, &id));
         belay.remove(&id).await?;
         let explained: Value = belay.tool("explain web -o json").await?.parse()?;
@@ -251,6 +252,22 @@ fn a_plugin_that_is_gone_has_its_delegates_lease_freed_once_and_is_written_off_a
         assert_eq!(node.cni.events_at("DEL:before").iter().filter(|del| del.subject == id).count(), 1);
         fs::remove_file(path)?;
         belay.sweep_clean().await
+    })
+}
+
+#[test]
+fn a_del_goes_without_its_stand_in_if_that_cannot_be_made() {
+    on_node(async |node| {
+        let belay = node.launcher().del_hold(NO_HOLD).failpoints().start().await?;
+        let id = belay.run(&pod("web")).await?;
+        let (del, mut stand_in) = (node.cni.hold_first(1, "DEL:before"), node.failpoints.hold("cni.stand-in:before"));
+        del.answer("fail");
+        stand_in.fail();
+        belay.remove(&id).await?;
+        stand_in.reached().await?;
+        belay.no_deferred_del_is_left().await?;
+        assert!(!holds_lease(node, &id) && belay.log().contains("may leave masquerade rules"));
+        Ok(())
     })
 }
 

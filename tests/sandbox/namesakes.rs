@@ -141,7 +141,7 @@ fn a_name_with_three_deferred_dels_of_failed_adds_gets_no_add_until_one_is_made_
         for _ in 0..2 {
             belay.run(&db("d")).await.failed(&[
                 "no further CNI ADD",
-                "3 ADDs",
+                "3 creates",
                 "no master link",
                 "the agent is away",
             ])?;
@@ -156,6 +156,71 @@ fn a_name_with_three_deferred_dels_of_failed_adds_gets_no_add_until_one_is_made_
         node.cni.install(&Network::bridge("lab", "10.88.0.0/16").gated())?;
         drop((add, del));
         eventually(async || Ok(belay.run(&db("d")).await?)).await?;
+        belay.sweep_clean().await
+    })
+}
+
+#[test]
+fn creates_that_fail_after_their_add_count_too_and_a_refused_add_cuts_no_del_short() {
+    on_node(async |node| {
+        let belay = start(node, "0").await?;
+        let del = node.cni.fail("DEL:before", "the agent is away");
+        let wrong = db("a").sysctl("net.ipv4.ip_local_port_range", "none");
+        for _ in 0..3 {
+            belay.run(&wrong).await.failed(&["ip_local_port_range", "deferred"])?;
+        }
+        let mut slow = node.cni.hold("DEL:before");
+        del.open();
+        let running = slow.reached().await?.pid().unwrap();
+        belay.run(&wrong).await.failed(&["no further CNI ADD"])?;
+        assert!(is_running(running) && node.cni.leases().len() == 3);
+        slow.open();
+        belay.clean().await
+    })
+}
+
+#[test]
+fn an_old_del_that_hangs_does_not_take_the_turn_of_a_namesakes_rollback() {
+    on_node(async |node| {
+        let belay = start(node, "1h").await?;
+        let old = belay.run(&db("old")).await?;
+        let mut del = hold_del_of(node, &old);
+        let stop = belay.stop(&old);
+        del.reached().await?;
+        let mut add = node.cni.hold("ADD:after");
+        let run = belay.run(&db("new"));
+        let new = add.reached().await?.subject;
+        stop.await?;
+        eventually(async || {
+            let explained: Value = belay.tool(&format!("explain {old} -o json")).await?.parse()?;
+            ensure!(explained["nextRetrySeconds"].is_null(), "its next try does not wait for the ADD yet");
+            Ok(())
+        })
+        .await?;
+        add.answer("fail 'no route'");
+        run.await.failed(&["no route"])?;
+        assert!(!holds_lease(node, &new) && holds_lease(node, &old));
+        del.open();
+        belay.clean().await
+    })
+}
+
+#[test]
+fn a_host_port_passes_to_the_namesake_although_a_later_plugins_del_hangs() {
+    on_node(async |node| {
+        node.cni.install(&node.cni.add_plugin(Network::default(), "stuck")?)?;
+        let belay = node.belay().await?;
+        let old = belay.run(&db("old").port(8080, 80)).await?;
+        let mut del = hold_del_of(node, &old);
+        let stop = belay.stop(&old);
+        del.reached().await?;
+        let new = belay.run(&db("new").port(8080, 80)).await?;
+        stop.await?;
+        eventually(async || sh(format!("! iptables -t nat -S CNI-HOSTPORT-DNAT | grep {old}")).await).await?;
+        let address = "10.88.0.1:8080".parse()?;
+        belay_lab::netns::reaches(belay_lab::netns::NODE, address, belay_lab::netns::pin_of(&new), 80)?;
+        assert!(del.try_reached().is_none(), "another plugin was sent the DEL beside the namesake");
+        del.open();
         belay.sweep_clean().await
     })
 }

@@ -28,9 +28,13 @@ pub struct CniState {
     pub add_failed: bool,
     /// From the success of the ADD until the release begins.
     pub is_connected: bool,
+    /// From the end of the ADD until the DEL has had its first try.
+    pub(super) awaits_first_del: bool,
+    /// Those of its addresses that host-local had leased before that try.
+    pub(super) leased_at_first: Vec<IpAddr>,
     /// When the DEL was first tried.
     pub(super) del_began: Option<Instant>,
-    /// Whether the next DEL would repeat one that was sent and did not succeed.
+    /// Whether a try has come to nothing, by failing or by the daemon's death.
     pub(super) is_repeat: bool,
     pub failed: Option<Box<FailedDel>>,
     pub deferred: Option<Box<DeferredDel>>,
@@ -105,7 +109,11 @@ impl CniState {
     }
 
     pub(super) fn failed_so_far(&self) -> FailedDel {
-        let first = || FailedDel { addresses: self.addresses.clone(), ..Default::default() };
+        let first = || FailedDel {
+            addresses: self.addresses.clone(),
+            leased: self.leased_at_first.clone(),
+            ..Default::default()
+        };
         self.failed.as_deref().map_or_else(first, Clone::clone)
     }
 }

@@ -1,5 +1,6 @@
 //! What a sandbox's record holds. It is on the disk before the first effect, and is removed after the last.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -89,6 +90,9 @@ pub enum Note {
 pub struct FailedDel {
     /// Absent if the DEL has only waited for a namesake.
     pub error: Option<String>,
+    /// The positions of the plugins that have been sent a DEL which did not succeed.
+    #[serde(default)]
+    pub failed_plugins: BTreeSet<usize>,
     /// Those that a plugin may still hold.
     pub addresses: Vec<IpAddr>,
     /// Those of them for which host-local has a lease.

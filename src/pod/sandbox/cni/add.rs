@@ -27,13 +27,15 @@ impl PodNetwork {
         let sandbox = self.sandbox.clone();
         let Some(attachment) = &sandbox.record.attachment else { return Ok(()) };
         let locks = tokio::select! {
-            locks = self.lock_name_for_add(&sandbox) => locks?,
+            locks = self.lock_name_for_add(&sandbox, attachment) => locks?,
             () = sandbox.token.cancelled() => bail!(Aborted, "cancelled"),
         };
-        ensure_few_failed_adds(&sandbox, attachment)?;
         let added = self.add_each(&sandbox, attachment, progress).await;
         // Before the locks are let go, so that the next call of this name is sure to see it.
-        self.update(|state| (state.is_connected, state.add_failed) = (added.is_ok(), added.is_err()));
+        self.update(|state| {
+            (state.is_connected, state.add_failed) = (added.is_ok(), added.is_err());
+            state.awaits_first_del = state.started_plugins > 0;
+        });
         drop(locks);
         added?;
         if sandbox.isolation.network_sysctls.is_empty() {
@@ -80,7 +82,11 @@ impl PodNetwork {
     }
 
     /// No older DEL may be sent once this sandbox has its network, so each is tried first, though not for long.
-    async fn lock_name_for_add<'a>(&self, sandbox: &'a Sandbox) -> Result<[MutexGuard<'a, ()>; 2]> {
+    async fn lock_name_for_add<'a>(
+        &self,
+        sandbox: &'a Sandbox,
+        attachment: &Attachment,
+    ) -> Result<[MutexGuard<'a, ()>; 2]> {
         let adds = self.lock_name(&sandbox.same_name.adds).await;
         let announcement = sandbox.same_name.announce_add();
         if sandbox.node.cni.del_hold.is_none() {
@@ -91,6 +97,8 @@ impl PodNetwork {
             self.begin_part(format!("the wait for the CNI DEL of {}", latest.id.short()));
             let _ = timeout(SHORT_TRY, join_all(earlier.iter().map(|other| other.try_del_now()))).await;
         }
+        // No DEL is cut short for an ADD that is not sent.
+        ensure_few_failed_adds(sandbox, attachment)?;
         let calls = announcement.lock_calls().await;
         for other in earlier {
             // An earlier daemon may have left one of its plugins running.
@@ -123,16 +131,18 @@ impl PodNetwork {
     }
 }
 
-/// Those of another config do not count, since the change may be the cure.
+/// A create that failed after its ADD counts too. One of another config does not, since the change may be the cure.
 fn ensure_few_failed_adds(sandbox: &Sandbox, attachment: &Attachment) -> Result<()> {
-    let mut failed = sandbox.namesakes(|other| other.has_pending_del() && other.cni.add_failed);
+    let mut failed =
+        sandbox.namesakes(|other| other.has_pending_del() && (other.cni.add_failed || !other.has_been_ready()));
     failed.retain(|other| other.record.attachment.as_ref().is_some_and(|saved| saved.has_config_of(attachment)));
     let Some(latest) = failed.last().filter(|_| failed.len() >= FAILED_ADDS_PER_NAME) else { return Ok(()) };
     let (add, del) = latest.read(|other| (other.create_error.clone(), other.cni.del_error().map(str::to_owned)));
-    let causes = [add.map(|error| format!("; the last ADD: {error}")), del.map(|error| format!("; its DEL: {error}"))];
+    let causes =
+        [add.map(|error| format!("; the last create: {error}")), del.map(|error| format!("; its DEL: {error}"))];
     bail!(
         Unavailable,
-        "no further CNI ADD is tried, because {} ADDs for this name have failed with this config and their DELs are \
+        "no further CNI ADD is tried, because {} creates of this name have failed with this config and their DELs are \
          deferred (see `belay explain {}`){}",
         failed.len(),
         sandbox.name(),

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use super::abandon::LAST_TRY_TIMEOUT;
-use super::{PodNetwork, SHORT_TRY};
+use super::{PodNetwork, SHORT_TRY, Snapshot};
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::failpoint;
 use crate::host::blocking;
@@ -20,6 +20,8 @@ use crate::network::plugin::PluginRunner;
 use crate::network::same_name::NextAdd;
 use crate::pod::sandbox::stored::Note;
 use crate::{bail, ensure, format_err};
+
+const GAVE_WAY: &str = "it gave way to the ADD of a new sandbox of this name";
 
 /// Why a DEL is still pending.
 pub(super) enum DelError {
@@ -85,7 +87,11 @@ impl PodNetwork {
             () = sandbox.last_try_timed_out() => return Err(busy()),
             () = tokio::time::sleep(limit.for_next_call()), if limit.deadline.is_some() => return Err(busy()),
         };
-        if sandbox.same_name.next_add() == NextAdd::Now {
+        // A deferred DEL may hang, and must not take the turn of one that a pod waits for.
+        let is_due = |other: &Snapshot| other.cni.awaits_first_del && !other.cni.is_connected;
+        if sandbox.same_name.next_add() == NextAdd::Now
+            || self.state.deferred.is_some() && !sandbox.namesakes(is_due).is_empty()
+        {
             return Err(busy());
         }
         let attachment = match &sandbox.record.attachment {
@@ -98,7 +104,8 @@ impl PodNetwork {
         let namesake = self.namesake_in_the_way();
         if namesake.is_some() {
             // The rules of a host port would take the namesake's traffic for as long as it runs.
-            plugins.retain(|(_, plugin)| !self.state.is_repeat && !host_ports(plugin).is_empty());
+            let failed = self.state.failed_so_far().failed_plugins;
+            plugins.retain(|(position, plugin)| !failed.contains(position) && !host_ports(plugin).is_empty());
         }
         let withheld = namesake.filter(|_| plugins.len() < pending);
         if withheld.is_none() || !plugins.is_empty() {
@@ -116,7 +123,7 @@ impl PodNetwork {
         // them would otherwise pile up DELs that are never sent.
         let is_replaced = namesake.record.created_at < sandbox.record.created_at
             || sandbox.same_name.next_add() == NextAdd::AfterDels;
-        (self.state.is_repeat || !is_replaced)
+        (!self.state.failed_so_far().failed_plugins.is_empty() || !is_replaced)
             .then(|| format_err!(Other, "sandbox {} of the same name has its network", namesake.id.short()))
     }
 
@@ -132,15 +139,26 @@ impl PodNetwork {
         let calls = &Calls { limit, netns: self.namespace_for_del(&attachment.network, &plugins).await? };
         let mut deleted_now = Vec::new();
         let mut failures = Vec::new();
+        let mut failed_now = Vec::new();
         for (position, plugin) in plugins.into_iter().rev() {
+            if sandbox.same_name.next_add() == NextAdd::Now {
+                failures.push(format_err!(Aborted, "CNI DEL ({}): {GAVE_WAY}", type_of(plugin)));
+                continue;
+            }
             let deleted = match self.call(calls, attachment, plugin, "").await {
                 Err(error) => self.del_with_current_config(calls, &attachment.network, position, error).await,
                 deleted => deleted,
             };
             match deleted.context(format!("CNI DEL ({})", type_of(plugin))) {
                 Ok(()) => deleted_now.push(position),
-                Err(error) => failures.push(error),
+                Err(error) => {
+                    failed_now.push(position);
+                    failures.push(error);
+                }
             }
+        }
+        if !failed_now.is_empty() {
+            self.note_failure(|failed| failed.failed_plugins.extend(failed_now)).await;
         }
         // Without a saved config, a position may mean another plugin at the next try.
         if (!failures.is_empty() || !is_whole_chain) && sandbox.record.attachment.is_some() {
@@ -230,7 +248,6 @@ impl PodNetwork {
     }
 
     async fn run_plugin(&self, calls: &Calls, attachment: &Attachment, plugin: &Plugin) -> Result<()> {
-        const GAVE_WAY: &str = "it gave way to the ADD of a new sandbox of this name";
         let sandbox = &self.sandbox;
         ensure!(sandbox.same_name.next_add() != NextAdd::Now, Aborted, "{GAVE_WAY}");
         let mut added = self.state.result();

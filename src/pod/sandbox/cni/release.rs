@@ -43,12 +43,14 @@ impl PodNetwork {
         let is_first = self.state.del_began.is_none();
         if is_first {
             self.update(|state| (state.is_connected, state.del_began) = (false, Some(Instant::now())));
+            self.note_leases().await;
             // A daemon that keeps being restarted must not begin the hold anew each time.
             progress.del_began_at = Some(now());
             self.sandbox.try_save(*progress).await?;
         }
         let deleted = self.try_del(self.limit_in_hold()).await;
         if is_first {
+            self.update(|state| state.awaits_first_del = false);
             // These may have waited for this sandbox to give up its network.
             let waiting = self.sandbox.namesakes(|other| other.cni.deferred.is_some());
             waiting.iter().for_each(|other| other.del_is_due.notify_one());

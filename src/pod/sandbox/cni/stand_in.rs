@@ -5,6 +5,8 @@
 
 use std::path::PathBuf;
 
+use tracing::warn;
+
 use super::PodNetwork;
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
@@ -12,6 +14,9 @@ use crate::host::namespace::{Namespace, Setup};
 use crate::host::{link, mount};
 use crate::network::INTERFACE;
 use crate::pod::sandbox::handle::Sandbox;
+
+/// After these, a kernel that cannot make the stand-in does not keep the DEL from being sent.
+const TRIES_WITH_STAND_IN: u32 = 3;
 
 impl PodNetwork {
     /// Returns its pin, unless there are no rules to find.
@@ -30,10 +35,13 @@ impl PodNetwork {
             Ok(Some(Namespace::Net.pin_in(&name)))
         });
         let made = failpoint::around("cni.stand-in", &self.sandbox.id, make).await;
-        if made.is_err() {
-            self.sandbox.blocking(Sandbox::unpin_stand_in).await?;
+        let Err(error) = made.clone().context("making a stand-in for the pod's network namespace") else { return made };
+        self.sandbox.blocking(Sandbox::unpin_stand_in).await?;
+        if self.state.deferred.as_ref().is_some_and(|deferred| deferred.tries < TRIES_WITH_STAND_IN) {
+            return Err(error);
         }
-        made.context("making a stand-in for the pod's network namespace")
+        warn!("the DEL goes without a namespace, and may leave masquerade rules: {error}");
+        Ok(None)
     }
 
     /// Also removes one that an earlier daemon left.

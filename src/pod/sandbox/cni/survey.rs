@@ -12,6 +12,13 @@ use crate::pod::sandbox::handle::Sandbox;
 use crate::pod::sandbox::stored::Note;
 
 impl PodNetwork {
+    /// Before the first try. A plugin whose config does not show that it uses host-local can free a lease and still fail.
+    pub(super) async fn note_leases(&mut self) {
+        let addresses = self.state.addresses.clone();
+        let leased = self.sandbox.blocking(move |sandbox| leases::in_default_dir(&sandbox.id, addresses)).await;
+        self.state.leased_at_first = leased.unwrap_or_default();
+    }
+
     /// Looks at the host after a try. `error` is absent if no DEL has failed in it.
     pub(super) async fn survey(&mut self, error: Option<&Error>) {
         let are_gone = self.are_pending_plugins_gone().await;
