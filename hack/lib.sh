@@ -83,7 +83,7 @@ need_toolchain() {
     fi
 }
 
-# Has cargo build for arm64, with Debian's cross toolchain, and sets $triple to the folder in target/ for that.
+# Has cargo build for arm64, with Debian's cross toolchain, and sets $triple to the directory in target/ for that.
 need_arm64_toolchain() {
     need_toolchain
     triple=aarch64-unknown-linux-gnu

@@ -8,15 +8,15 @@ slot_count=4
 
 # take_slots COUNT: sets $slots to the descriptors that hold them. They are free again once those are closed.
 take_slots() {
-    local queue slot number folder=/run/lock/belay-nodes taken=()
-    mkdir -p "$folder"
+    local queue slot number directory=/run/lock/belay-nodes taken=()
+    mkdir -p "$directory"
     # One node gathers slots at a time. Otherwise two could each hold a part of what they need, for ever.
-    exec {queue}>"$folder/queue"
+    exec {queue}>"$directory/queue"
     flock "$queue"
     slots=()
     for ((number = 0; ${#slots[@]} < $1; number = (number + 1) % slot_count)); do
         [[ -z ${taken[number]-} ]] || continue
-        exec {slot}>"$folder/$number"
+        exec {slot}>"$directory/$number"
         if flock --timeout 0.02 "$slot"; then slots+=("$slot") taken[number]=yes; else exec {slot}>&-; fi
     done
     exec {queue}>&-
@@ -37,7 +37,7 @@ choose_limits() {
     max_cpu_percent=$(($(nproc) * ${BELAY_NODE_CPU_PERCENT:-90}))
 }
 
-# cap CGROUP: writes the limits that this folder has files for, and fails if it has none.
+# cap CGROUP: writes the limits that this directory has files for, and fails if it has none.
 cap() {
     local limit status=1 quota=$((max_cpu_percent * 1000))
     for limit in {memory.limit_in_bytes,memory.memsw.limit_in_bytes,memory.max}="$max_bytes" pids.max="$max_pids" \

@@ -51,11 +51,11 @@ pub mod testing {
         pub use crate::base::api::PodSandboxConfig;
         pub use crate::base::error::Kind;
         pub use crate::container::{Note as ContainerNote, Record as ContainerRecord};
-        pub use crate::host::cgroup::{Leaf, Parent};
+        pub use crate::host::cgroup::{ContainerCgroup, Parent};
         pub use crate::host::channel::{pair, receive, send};
         pub use crate::host::record::parse as parse_record;
         pub use crate::monitor::progress::Progress;
-        pub use crate::monitor::protocol::{Order, PROCESS_FILE, Reply, Report, Request, SOCKET};
+        pub use crate::monitor::protocol::{Job, PROCESS_FILE, Reply, Report, Request, SOCKET};
         pub use crate::pod::read_record as read_sandbox_record;
     }
 

@@ -2,7 +2,7 @@
 
 use belay_fuzz::canary::{archive, unpack_beside_a_canary};
 
-/// The unpacker writes to the disk, so names come from a set that cannot leave the scratch folder even if it errs.
+/// The unpacker writes to the disk, so names come from a set that cannot leave the scratch directory even if it errs.
 const PARTS: [&str; 8] = ["a", "b", "canary", ".", "..", ".wh.a", ".wh.canary", ".wh..wh..opq"];
 const OUTSIDE: [&str; 4] = ["OUT", "OUT/canary", "../outside", "../outside/canary"];
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154
-# The host's side of the virtual machine: its image, the folder that it shares with us, and booting it.
+# The host's side of the virtual machine: its image, the directory that it shares with us, and booting it.
 
 layout=${BELAY_VM_CGROUPS:-v2}
 case $layout in

@@ -27,7 +27,7 @@ pub struct DaemonId([u8; 4]);
 
 impl DaemonId {
     /// From the root's path and not its contents, so that a daemon whose root was wiped still knows its leftovers. The
-    /// machine id differs for a daemon in a container, which may use the same path for another folder.
+    /// machine id differs for a daemon in a container, which may use the same path for another directory.
     pub fn new(machine_id: &[u8], root: &std::path::Path) -> Self {
         let hash = ring::digest::digest(&SHA256, &[machine_id, root.as_os_str().as_encoded_bytes()].concat());
         Self(std::array::from_fn(|position| hash.as_ref()[position]))

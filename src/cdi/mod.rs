@@ -29,7 +29,7 @@ pub fn requested(config: &ContainerConfig) -> Vec<String> {
 #[derive(Default)]
 pub struct Registry {
     specs: Vec<Spec>,
-    /// Each device's definitions in the last folder that has any. There must be only one.
+    /// Each device's definitions in the last directory that has any. There must be only one.
     devices: BTreeMap<String, Vec<Definition>>,
     broken: Vec<Error>,
 }
@@ -42,7 +42,7 @@ struct Definition {
 }
 
 impl Registry {
-    /// A device in a later folder replaces one in an earlier. Blocks.
+    /// A device in a later directory replaces one in an earlier. Blocks.
     pub fn read(dirs: &[PathBuf]) -> Self {
         let mut registry = Self::default();
         for dir in dirs {

@@ -14,7 +14,7 @@ pub const KEY: &str = "runtime-handler";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct HandlerTable {
     path: String,
     #[serde(default)]
     args: Vec<String>,
@@ -38,9 +38,9 @@ pub fn parse(text: &str) -> Result<HandlerSetting, String> {
 /// From the file's table to values of the flag.
 pub fn from_table(table: Value) -> Result<Vec<String>> {
     let form = format!("each handler is a table [{KEY}.NAME] with a path, and perhaps args");
-    let entries = BTreeMap::<String, Entry>::deserialize(table);
+    let entries = BTreeMap::<String, HandlerTable>::deserialize(table);
     let entries = entries.map_err(|error| format_err!(Invalid, "{}; {form}", error.message().trim()))?;
-    let as_flag = |(name, Entry { path, args }): (String, Entry)| {
+    let as_flag = |(name, HandlerTable { path, args }): (String, HandlerTable)| {
         let is_absolute = path.starts_with('/') || !path.contains('/');
         ensure!(is_absolute, Invalid, "the path of {name:?} must be absolute or a name on PATH, and is {path:?}");
         Ok(format!("{name}={}", serde_json::to_string(&[vec![path], args].concat())?))

@@ -70,8 +70,8 @@ pub async fn import(socket: &Path, path: &Path, name: Option<String>, output: &O
 fn open(path: &Path) -> Result<File> {
     let file = if path == "-" { File::from(stdin().as_fd().try_clone_to_owned()?) } else { File::open(path)? };
     ensure!(!file.is_terminal(), Invalid, "this is a terminal; pipe an archive in, or name its file");
-    let advice = "for an OCI layout, run `tar -C FOLDER -c . | belay import -`";
-    ensure!(!file.metadata()?.is_dir(), Invalid, "this is a folder; {advice}");
+    let advice = "for an OCI layout, run `tar -C DIRECTORY -c . | belay import -`";
+    ensure!(!file.metadata()?.is_dir(), Invalid, "this is a directory; {advice}");
     Ok(file)
 }
 

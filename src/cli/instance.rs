@@ -1,4 +1,4 @@
-//! One daemon to a root, a state folder and a socket.
+//! One daemon to a root, a state directory and a socket.
 
 use std::fs::File;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};

@@ -75,7 +75,7 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
     // So that the very first Status is true.
     let _ = cni.load().await;
     // Under a name of its own, since a belay with another root shares the cgroup above.
-    tokio::spawn(cni.follow(pods.node.cgroups.tracker(&format!("cni-status-{}", pods.node.daemon_id))));
+    tokio::spawn(cni.follow(pods.node.cgroups.helper_cgroup(&format!("cni-status-{}", pods.node.daemon_id))));
 
     if let Some(listener) = scrapes {
         tokio::spawn(metrics::serve(listener, pods.clone()));
@@ -126,7 +126,7 @@ fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
     // runc refuses a root filesystem whose path has a symlink, as /var/run is.
     let resolve = |dir: &Path| dir.canonicalize().context(dir.display());
     let layout = Layout { root: resolve(&config.root)?, state: resolve(&config.state)? };
-    ensure!(layout.root != layout.state, Invalid, "--root and --state must be different folders");
+    ensure!(layout.root != layout.state, Invalid, "--root and --state must be different directories");
     host::mount::make_shared_dir(host::namespace::NETWORK_PINS.as_ref())?;
     let cgroups = Cgroups::detect(config.cgroup_driver)?;
     cgroups.prepare()?;

@@ -39,7 +39,7 @@ impl Container {
         fs::make_dir(&bundle, 0o700)?;
         let rootfs = Rootfs(bundle.join(ROOTFS));
         plan.mount_layers(&plan.layers, Some(&self.layer_dir()), &rootfs.0)?;
-        rootfs.replace_links_at_kernel_folders(plan.pod.root)
+        rootfs.replace_links_at_kernel_directories(plan.pod.root)
     }
 
     /// Returns the container's user, and the copy that has yet to fill its volumes.
@@ -91,7 +91,7 @@ impl Container {
         let owner = (root_uid.saturating_add(user.uid as u32), root_gid.saturating_add(user.gid as u32));
         let dir = self.layer_dir().join(VOLUMES);
         let copy = VolumeCopy::begin(&Rootfs(self.bundle().join(ROOTFS)), volumes, dir.clone(), owner)?;
-        // The root of a user namespace can reach the bundle, but not the writable layer's folder.
+        // The root of a user namespace can reach the bundle, but not the writable layer's directory.
         Detached::copy_of(&dir, false)?.attach(&self.bundle().join(VOLUMES))?;
         Ok(copy)
     }

@@ -2,16 +2,16 @@
 
 use super::handle::Container;
 use super::record::Note;
+use super::resources::ContainerResources;
 use super::spec::apparmor;
-use super::state::State;
 use super::volumes::COPY_THREADS;
 use crate::base::error::Result;
 use crate::base::failpoint;
-use crate::host::share::REMOVALS;
+use crate::host::quota::REMOVALS;
 use crate::host::{blocking, fs, mount};
 use crate::monitor::progress::Progress;
 
-impl State {
+impl ContainerResources {
     pub(super) async fn write_record(&mut self) -> Result<()> {
         self.container.blocking(|container| container.file().create(&Progress::Creating, &container.record)).await
     }
@@ -50,7 +50,7 @@ impl State {
     }
 
     pub(super) async fn load_apparmor(&mut self) -> Result<()> {
-        apparmor::load_default(&self.container.tracker(), &self.container.token).await
+        apparmor::load_default(&self.container.helper_cgroup(), &self.container.token).await
     }
 
     pub(super) async fn write_spec(&mut self) -> Result<()> {

@@ -13,9 +13,9 @@ use crate::base::api::{CpuUsage, MemoryUsage, UInt64Value};
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::id::random;
 use crate::ensure;
-use crate::host::call::Call;
-use crate::host::cgroup::{Leaf, Tracker, Usage, kill_members, members};
+use crate::host::cgroup::{ContainerCgroup, HelperCgroup, Usage, kill_members, members};
 use crate::host::now;
+use crate::host::subprocess::Subprocess;
 
 /// gVisor answers within milliseconds unless it is stuck.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,13 +39,13 @@ impl Container {
     /// Ends the container in whatever state a killed runsc has left it. Its monitor must be dead. This also follows an
     /// exit and a restart of the daemon, so a failure is retried and costs the pod's other containers nothing.
     pub(super) async fn destroy_in_gvisor(self: &Arc<Self>) -> Result<()> {
-        // runsc's folder goes with gVisor, and a call would make it again.
+        // runsc's directory goes with gVisor, and a call would make it again.
         let has_sentry = self.blocking(|this| {
             let sentry = this.node.cgroups.members_dir(&this.sentry_cgroup());
             Ok(this.record.runtime.root.try_exists()? && !members(&sentry)?.is_empty())
         });
         if has_sentry.await? {
-            self.run_runsc(&["delete", "--force", &self.id], self.tracker(), None).await?;
+            self.run_runsc(&["delete", "--force", &self.id], self.helper_cgroup(), None).await?;
         }
         Ok(())
     }
@@ -56,7 +56,7 @@ impl Container {
         self.blocking(|this| kill_members(&this.node.cgroups.members_dir(&this.sentry_cgroup()))).await
     }
 
-    pub(super) fn sentry_cgroup(&self) -> Leaf {
+    pub(super) fn sentry_cgroup(&self) -> ContainerCgroup {
         self.record.cgroup.of_sentry(&self.record.sandbox)
     }
 
@@ -78,13 +78,18 @@ impl Container {
     async fn ask_runsc(&self, words: &[&str], cancel: Option<&CancellationToken>) -> Result<Vec<u8>> {
         let _running = self.launches.token();
         ensure!(!self.launches.is_closed(), Precondition, "container {} is not running", self.id.short());
-        let tracker = self.node.cgroups.tracker(&format!("{}/{}", self.id, hex::encode(random::<8>()?)));
-        self.run_runsc(words, tracker, cancel).await
+        let helper_cgroup = self.node.cgroups.helper_cgroup(&format!("{}/{}", self.id, hex::encode(random::<8>()?)));
+        self.run_runsc(words, helper_cgroup, cancel).await
     }
 
-    async fn run_runsc(&self, words: &[&str], tracker: Tracker, cancel: Option<&CancellationToken>) -> Result<Vec<u8>> {
-        let output = Call { timeout: TIMEOUT, cancel, ..self.runtime_call(words, &tracker) }.run().await;
-        tracker.kill().await?;
+    async fn run_runsc(
+        &self,
+        words: &[&str],
+        helper_cgroup: HelperCgroup,
+        cancel: Option<&CancellationToken>,
+    ) -> Result<Vec<u8>> {
+        let output = Subprocess { timeout: TIMEOUT, cancel, ..self.runtime_call(words, &helper_cgroup) }.run().await;
+        helper_cgroup.kill().await?;
         output.map_err(Into::into).and_then(|output| output.success()).with_context(|| format!("runsc {}", words[0]))
     }
 }

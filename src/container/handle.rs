@@ -16,7 +16,7 @@ use crate::base::error::{Error, Kind, Result};
 use crate::base::failpoint;
 use crate::base::id::Id;
 use crate::format_err;
-use crate::host::cgroup::Tracker;
+use crate::host::cgroup::HelperCgroup;
 use crate::host::record::RecordFile;
 use crate::lifecycle::Timeline;
 use crate::monitor::progress::ProgressFiles;
@@ -24,7 +24,7 @@ use crate::monitor::progress::{Progress, Run};
 use crate::node::Node;
 
 /// More would compete for the container's CPU time with the commands that have started, and make those time out. It is
-/// half of the node's share, so one container's execs leave room for the others'.
+/// half of the node's quota, so one container's execs leave room for the others'.
 pub(super) const EXEC_STARTS: usize = 8;
 
 pub struct Container {
@@ -124,8 +124,8 @@ impl Container {
     }
 
     /// Holds its monitors, and their calls to the OCI runtime.
-    pub(super) fn tracker(&self) -> Tracker {
-        self.node.cgroups.tracker(&self.id)
+    pub(super) fn helper_cgroup(&self) -> HelperCgroup {
+        self.node.cgroups.helper_cgroup(&self.id)
     }
 
     pub(super) async fn blocking<T: Send + 'static>(

@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::oneshot;
 
+use super::resources::ContainerResources;
 use super::spec::profile::Profile;
-use super::state::State;
 use crate::base::error::{Context, Result};
 use crate::base::{failpoint, lock};
 use crate::host::fs;
@@ -22,7 +22,7 @@ type Turn = tokio::sync::Mutex<()>;
 /// One look-up of a path runs at a time, so kubelet's retries on a dead mount do not each leave a thread behind.
 static TURNS: Mutex<BTreeMap<PathBuf, Weak<Turn>>> = Mutex::new(BTreeMap::new());
 
-impl State {
+impl ContainerResources {
     pub(super) fn wants_cdi_devices(&self) -> bool {
         self.plan.as_ref().is_some_and(|plan| !cdi::requested(&plan.config).is_empty())
     }

@@ -6,11 +6,11 @@ use nix::libc;
 
 use super::handle::Container;
 use crate::base::error::{Context, Result};
-use crate::host::cgroup::{Leaf, Usage, kill_members};
+use crate::host::cgroup::{ContainerCgroup, Usage, kill_members};
 use crate::host::process::Identity;
-use crate::host::share::STATS;
-use crate::monitor::progress::Run;
+use crate::host::quota::STATS;
 use crate::monitor::kernel::Kernel;
+use crate::monitor::progress::Run;
 
 impl Container {
     /// Signals the first process.
@@ -50,7 +50,7 @@ impl Container {
     }
 
     /// The cgroup in which the OOM killer would find the container's work.
-    pub(super) fn limited_cgroup(&self) -> Leaf {
+    pub(super) fn limited_cgroup(&self) -> ContainerCgroup {
         match self.record.runtime.kernel {
             Kernel::Host => self.record.cgroup.clone(),
             Kernel::Gvisor => self.sentry_cgroup(),

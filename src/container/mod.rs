@@ -1,7 +1,7 @@
 //! Containers: an overlay, an OCI spec, and a monitor that runs the OCI runtime.
 //!
 //! [`steps`] lists all that a container acquires and releases. The pod's owner task runs those steps on the container's
-//! [`State`]. Everyone else has the [`Container`], through which nothing of its life cycle can be changed.
+//! [`ContainerResources`]. Everyone else has the [`Container`], through which nothing of its life cycle can be changed.
 
 mod attach;
 mod bundle;
@@ -19,12 +19,12 @@ mod record;
 pub mod recover;
 mod relabel;
 mod resize;
+mod resources;
 mod rootfs;
 mod runtime;
 pub mod session;
 mod signal;
 mod spec;
-mod state;
 pub mod stats;
 pub mod steps;
 mod teardown_limit;
@@ -36,4 +36,4 @@ pub use self::meters::CpuMeter;
 pub use self::plan::{NewContainer, Pod};
 pub use self::process::Exited;
 pub use self::record::{Note, Record};
-pub use self::state::State;
+pub use self::resources::ContainerResources;

@@ -56,7 +56,7 @@ pub struct Plan {
     pub pod: Pod,
     pub config: ContainerConfig,
     pub image: Arc<Image>,
-    /// The folder that all layers are in.
+    /// The directory that all layers are in.
     pub store: PathBuf,
     pub layers: Vec<PathBuf>,
     /// The layers of each mount that is an image, by its position in the config.
@@ -179,7 +179,7 @@ impl NewContainer {
             stdio: Stdio { tty: config.tty, stdin: config.stdin, stdin_once: config.stdin_once },
             stop_signal: signal::choose(config.stop_signal(), &image.config.stop_signal),
             runtime: pod.runtime.clone(),
-            cgroup: pod.cgroup.leaf(id),
+            cgroup: pod.cgroup.container_cgroup(id),
         })
     }
 }

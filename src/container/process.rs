@@ -10,16 +10,16 @@ use tracing::{Instrument, info, warn};
 use super::bundle::load_process;
 use super::handle::{Container, Status};
 use super::record::Note;
-use super::state::State;
+use super::resources::ContainerResources;
 use crate::base::error::{Error, Kind, Result};
 use crate::base::retry::back_off;
-use crate::host::call::GRACE;
 use crate::host::cgroup::kill_members;
 use crate::host::process::{Process, wait_for_end};
+use crate::host::subprocess::GRACE;
 use crate::host::{blocking, now};
 use crate::monitor::client::Monitor;
 use crate::monitor::progress::{Ending, Exit, Progress, Run};
-use crate::monitor::protocol::{ContainerOrder, Order, Report};
+use crate::monitor::protocol::{ContainerJob, Job, Report};
 use crate::{bail, ensure};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -38,7 +38,7 @@ pub struct Exited {
     message: Option<String>,
 }
 
-impl State {
+impl ContainerResources {
     /// The launch counts as begun before the returned future runs, so that its release always records an ending.
     pub(super) fn record_launch(&mut self) -> impl Future<Output = Result<()>> {
         self.was_started_here = true;
@@ -72,7 +72,7 @@ impl State {
 
     async fn launch_monitor(&mut self) -> Result<Run> {
         let Container { id, record, node, token, .. } = &*self.container;
-        let order = Order::Container(ContainerOrder {
+        let job = Job::Container(ContainerJob {
             id: id.clone(),
             runtime: record.runtime.clone(),
             bundle: self.container.bundle(),
@@ -82,7 +82,7 @@ impl State {
             cgroup: self.container.cgroup_dir(),
             oom_counter: node.cgroups.oom_counter(&self.container.limited_cgroup()),
         });
-        let monitor = Monitor::launch(&node.monitor, id, &self.container.tracker(), order, &[]).await?;
+        let monitor = Monitor::launch(&node.monitor, id, &self.container.helper_cgroup(), job, &[]).await?;
         // A start that is nearly done is let finish, so that the container gets a true exit code.
         let stopped = async {
             token.cancelled().await;
@@ -125,7 +125,7 @@ impl State {
         };
         self.container.kill_running(run).await?;
         if !self.exits_in_time().await {
-            self.container.tracker().kill().await?;
+            self.container.helper_cgroup().kill().await?;
             let id = self.container.id.clone();
             ensure!(self.exits_in_time().await, TimedOut, "the exit of container {} is not recorded yet", id.short());
         }
@@ -143,16 +143,18 @@ impl State {
         if let Some(run) = self.unwatched.take() {
             tokio::spawn(run.monitor.ended());
         }
-        // No exec is launched once the token has fired, so after this wait the tracker has every monitor.
+        // No exec is launched once the token has fired, so after this wait the helper cgroup has every monitor.
         let launches = &self.container.launches;
         launches.close();
         let launched = timeout(EXEC_LAUNCH_TIMEOUT, launches.wait()).await;
         ensure!(launched.is_ok(), TimedOut, "an exec is still being launched after {EXEC_LAUNCH_TIMEOUT:?}");
-        self.container.tracker().kill().await
+        self.container.helper_cgroup().kill().await
     }
 
     pub(super) async fn remove_cgroup(&mut self) -> Result<()> {
-        self.container.blocking(|container| container.node.cgroups.remove_leaf(&container.record.cgroup)).await
+        self.container
+            .blocking(|container| container.node.cgroups.remove_container_cgroup(&container.record.cgroup))
+            .await
     }
 }
 

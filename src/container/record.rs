@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::api::{ContainerMetadata, ImageSpec, LinuxContainerResources, LinuxContainerUser, Mount};
 use crate::base::id::Id;
-use crate::host::cgroup::Leaf;
+use crate::host::cgroup::ContainerCgroup;
 use crate::monitor::protocol::{Runtime, Stdio};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub struct Record {
     pub stop_signal: i32,
     /// The daemon's settings may change while the container lives.
     pub runtime: Runtime,
-    pub cgroup: Leaf,
+    pub cgroup: ContainerCgroup,
 }
 
 /// What a record of any format says, so that an earlier release knows which sandbox it must not tear down.

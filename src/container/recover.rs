@@ -7,7 +7,7 @@ use tracing::{Span, error, warn};
 
 use super::process::MONITOR_ENDED;
 use super::record::{Membership, Note, Record};
-use super::state::State;
+use super::resources::ContainerResources;
 use super::steps::Step;
 use crate::base::error::{Error, Kind, Result};
 use crate::base::id::Id;
@@ -89,19 +89,20 @@ fn stand_in(node: &Node, id: &Id) -> Record {
         stdio: Default::default(),
         stop_signal: nix::libc::SIGKILL,
         runtime: node.runtime.call.clone(),
-        cgroup: node.cgroups.find_leaf(id),
+        cgroup: node.cgroups.find_container_cgroup(id),
     }
 }
 
 impl Stored {
     /// `pod` is the span of its sandbox, if that exists.
-    pub fn recover(self, node: &Arc<Node>, pod: Option<&Span>) -> (State, Machine<Step>) {
+    pub fn recover(self, node: &Arc<Node>, pod: Option<&Span>) -> (ContainerResources, Machine<Step>) {
         let Contents { mut progress, intent, notes } = self.contents;
         if pod.is_none() {
             // This keeps it from being listed while it is removed.
             progress = Progress::Creating;
         }
-        let mut state = State::new(node, self.id, intent, progress, vec![self.layers], pod.unwrap_or(&Span::none()));
+        let mut state =
+            ContainerResources::new(node, self.id, intent, progress, vec![self.layers], pod.unwrap_or(&Span::none()));
         notes.into_iter().for_each(|note| state.publish_note(note));
         let machine = state.container.span.clone().in_scope(|| state.resume());
         state.is_left_over = machine.goal() != Goal::Run;
@@ -109,7 +110,7 @@ impl Stored {
     }
 }
 
-impl State {
+impl ContainerResources {
     fn resume(&mut self) -> Machine<Step> {
         let container = &self.container;
         let bundle_survived =
@@ -134,10 +135,10 @@ impl State {
     }
 
     /// Whether it holds only what a stop keeps, so that neither the OCI runtime nor systemd need be called. The bundle is
-    /// released last, but could also have gone with the state folder.
+    /// released last, but could also have gone with the state directory.
     fn is_torn_down(&self) -> bool {
         let container = &self.container;
-        let held = [container.bundle(), container.cgroup_dir(), container.tracker().dir().to_owned()];
+        let held = [container.bundle(), container.cgroup_dir(), container.helper_cgroup().dir().to_owned()];
         held.iter().all(|path| matches!(path.try_exists(), Ok(false)))
     }
 
@@ -146,7 +147,7 @@ impl State {
     fn end_without_monitor(&mut self, bundle_survived: bool) -> Machine<Step> {
         let container = &self.container;
         // A live monitor could still write to the record.
-        for cgroup in [container.tracker().dir(), &container.cgroup_dir()] {
+        for cgroup in [container.helper_cgroup().dir(), &container.cgroup_dir()] {
             if let Err(error) = kill_members(cgroup) {
                 warn!("{error}");
             }

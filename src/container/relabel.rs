@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use super::host_paths::on_own_thread;
-use super::state::State;
+use super::resources::ContainerResources;
 use super::volumes::VOLUMES;
 use crate::base::error::Result;
 use crate::base::failpoint;
 use crate::host::selinux::{Label, relabel};
 
-impl State {
+impl ContainerResources {
     pub(super) fn has_labels(&self) -> bool {
         self.plan.as_ref().is_some_and(|plan| plan.labels.is_some())
     }

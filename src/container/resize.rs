@@ -8,16 +8,16 @@ use tracing::{info, warn};
 use super::bundle::{load_spec, save_spec};
 use super::handle::Container;
 use super::record::Note;
+use super::resources::ContainerResources;
 use super::spec::{resources, scope};
-use super::state::State;
 use crate::base::api::LinuxContainerResources;
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
-use crate::host::call::Call;
 use crate::host::cgroup::Driver;
+use crate::host::subprocess::Subprocess;
 use crate::monitor::progress::Progress;
 
-impl State {
+impl ContainerResources {
     /// What `change` leaves at zero stays as it is.
     pub async fn resize(&mut self, change: LinuxContainerResources) -> Result<()> {
         let container = self.container.clone();
@@ -29,7 +29,7 @@ impl State {
         if let Err(error) = container.apply(&merged).await {
             // The runtime sets one limit after another, and stops at the first that the kernel refuses.
             if !container.token.is_cancelled()
-                && let Err(error) = container.apply(&way_back(&current, &merged)).await
+                && let Err(error) = container.apply(&rollback_limits(&current, &merged)).await
             {
                 warn!("a failed resize could not be undone: {error}");
             }
@@ -67,12 +67,12 @@ impl Container {
             let told = self.token.run_until_cancelled(self.record.cgroup.set_scope_properties(properties)).await;
             told.transpose().context("updating the limits")?;
         }
-        // A tracker of its own, since giving up on the call must not kill the monitor.
-        let tracker = self.node.cgroups.tracker(&format!("{}/update", self.id));
-        let call = self.runtime_call(&["update", "--resources", "-", &self.id], &tracker);
-        let call = Call { input: serde_json::to_vec(&limits)?, cancel: Some(&self.token), ..call };
+        // A helper cgroup of its own, since giving up on the call must not kill the monitor.
+        let helper_cgroup = self.node.cgroups.helper_cgroup(&format!("{}/update", self.id));
+        let call = self.runtime_call(&["update", "--resources", "-", &self.id], &helper_cgroup);
+        let call = Subprocess { input: serde_json::to_vec(&limits)?, cancel: Some(&self.token), ..call };
         let output = failpoint::around("container.update", &self.id, async { Ok(call.run().await?) }).await;
-        tracker.kill().await?;
+        helper_cgroup.kill().await?;
         output.context("updating the limits")?.success().context("updating the limits")?;
         if resources.cpu_quota < 0 {
             let lift = |this: &Self| this.node.cgroups.lift_v1_cpu_quota(&this.record.cgroup);
@@ -83,7 +83,7 @@ impl Container {
 }
 
 /// `current`, with -1 for each limit that it lacks and `attempted` has: to leave one out would leave it as it is.
-fn way_back(current: &LinuxContainerResources, attempted: &LinuxContainerResources) -> LinuxContainerResources {
+fn rollback_limits(current: &LinuxContainerResources, attempted: &LinuxContainerResources) -> LinuxContainerResources {
     let back = |limit: fn(&LinuxContainerResources) -> i64| match (limit(current), limit(attempted)) {
         (0, 1..) => -1,
         (old, _) => old,

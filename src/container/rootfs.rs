@@ -15,27 +15,27 @@ use crate::base::error::{Context, Result};
 use crate::ensure;
 use crate::host::fs::{self, Owner};
 
-/// Its folder in the bundle.
+/// Its directory in the bundle.
 pub const ROOTFS: &str = "rootfs";
 
-/// The folders that the kernel's own filesystems cover.
-const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
+/// The directories that the kernel's own filesystems cover.
+const KERNEL_DIRECTORIES: [&str; 3] = ["/dev", "/proc", "/sys"];
 /// As in the kernel.
 const MOST_LINKS: u32 = 40;
 
 pub struct Rootfs(pub PathBuf);
 
-pub fn is_in_kernel_folder(path: &Path) -> bool {
-    KERNEL_FOLDERS.iter().any(|folder| path.starts_with(folder))
+pub fn is_in_kernel_directory(path: &Path) -> bool {
+    KERNEL_DIRECTORIES.iter().any(|directory| path.starts_with(directory))
 }
 
 impl Rootfs {
     /// crun before 1.28, and runc before 1.3.6 and 1.4.3, follow a link at `/dev` out to the node, and make or delete
     /// files there.
-    pub fn replace_links_at_kernel_folders(&self, owner: Option<Owner>) -> Result<()> {
-        for folder in KERNEL_FOLDERS {
-            let path = self.0.join(&folder[1..]);
-            if fs::if_exists(path.symlink_metadata()).context(folder)?.is_some_and(|found| !found.is_dir()) {
+    pub fn replace_links_at_kernel_directories(&self, owner: Option<Owner>) -> Result<()> {
+        for directory in KERNEL_DIRECTORIES {
+            let path = self.0.join(&directory[1..]);
+            if fs::if_exists(path.symlink_metadata()).context(directory)?.is_some_and(|found| !found.is_dir()) {
                 fs::remove_file(&path)?;
                 fs::make_dir_for(&path, 0o755, owner)?;
             }
@@ -52,8 +52,8 @@ impl Rootfs {
         Ok(std::fs::read(fs::path_of(&file))?)
     }
 
-    /// Whether a folder is at `path`, or can be made there.
-    pub fn has_room_for_folder(&self, path: &Path) -> bool {
+    /// Whether a directory is at `path`, or can be made there.
+    pub fn has_room_for_directory(&self, path: &Path) -> bool {
         match fs::resolve_in(&self.0, path) {
             Ok(found) => fs::path_of(&found).is_dir(),
             Err(error) => error.kind() == io::ErrorKind::NotFound,
@@ -63,14 +63,17 @@ impl Rootfs {
     /// Where `path` leads in the container, whether or not anything is there yet. The image's links below `mounts` will
     /// be hidden, and so are not followed.
     pub fn follow_links(&self, path: &Path, mounts: &[Mount]) -> io::Result<PathBuf> {
-        let is_hidden = |folder: &Path| mounts.iter().any(|mount| folder.starts_with(mount.destination()));
-        follow_links(path, |folder, name| if is_hidden(folder) { Ok(None) } else { self.read_link(folder, name) })
+        let is_hidden = |directory: &Path| mounts.iter().any(|mount| directory.starts_with(mount.destination()));
+        follow_links(
+            path,
+            |directory, name| if is_hidden(directory) { Ok(None) } else { self.read_link(directory, name) },
+        )
     }
 
     /// `None` if there is no link of that name.
-    pub fn read_link(&self, folder: &Path, name: &OsStr) -> io::Result<Option<PathBuf>> {
-        let read = |folder| Ok(rustix::fs::readlinkat(folder, name, Vec::new())?);
-        match fs::resolve_in(&self.0, folder).and_then(read) {
+    pub fn read_link(&self, directory: &Path, name: &OsStr) -> io::Result<Option<PathBuf>> {
+        let read = |directory| Ok(rustix::fs::readlinkat(directory, name, Vec::new())?);
+        match fs::resolve_in(&self.0, directory).and_then(read) {
             Ok(target) => Ok(Some(OsString::from_vec(target.into_bytes()).into())),
             Err(error) => match Errno::from_io_error(&error) {
                 Some(Errno::INVAL | Errno::NOENT | Errno::NOTDIR) => Ok(None),
@@ -80,7 +83,7 @@ impl Rootfs {
     }
 }
 
-/// Where `path` leads, given the link of each name in a folder.
+/// Where `path` leads, given the link of each name in a directory.
 pub fn follow_links(
     path: &Path,
     read_link: impl Fn(&Path, &OsStr) -> io::Result<Option<PathBuf>>,

@@ -11,7 +11,7 @@ use super::meters::{SCAN_INTERVAL, Scan};
 use crate::base::api::{ContainerAttributes, ContainerStats, FilesystemIdentifier, FilesystemUsage, UInt64Value};
 use crate::base::error::Result;
 use crate::host::cgroup::{Usage, members};
-use crate::host::share::SCANS;
+use crate::host::quota::SCANS;
 use crate::host::{fs, now};
 use crate::monitor::progress::Progress;
 

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::state::State;
+use super::resources::ContainerResources;
 use crate::base::error::Result;
 use crate::lifecycle::Verb::{self, Acquire, Release};
 use crate::lifecycle::{self};
@@ -32,14 +32,14 @@ pub enum Step {
     // StartContainer. The last step's monitor calls the OCI runtime, which makes the cgroup and its own state. Those
     // and the monitor are steps of their own so that they are released in this order.
     Cgroup,
-    Runtime,
-    Launch,
+    OciState,
+    LaunchRecord,
     Monitor,
     /// Stays last, because the exit is watched once the last step has succeeded.
     Process,
 }
 
-impl State {
+impl ContainerResources {
     /// `None` if there is nothing to do. There is no wildcard, so a step without its release does not compile.
     pub fn work(&mut self, verb: Verb, step: Step) -> Option<BoxFuture<'_, Result<()>>> {
         Some(match (step, verb) {
@@ -69,11 +69,11 @@ impl State {
             (Step::Commit, Acquire) => self.commit().boxed(),
             (Step::Commit, Release) => return None,
             // The step `Process` makes these three.
-            (Step::Cgroup | Step::Runtime | Step::Monitor, Acquire) => return None,
+            (Step::Cgroup | Step::OciState | Step::Monitor, Acquire) => return None,
             (Step::Cgroup, Release) => self.remove_cgroup().boxed(),
-            (Step::Runtime, Release) => self.container.delete_in_runtime().boxed(),
-            (Step::Launch, Acquire) => self.record_launch().boxed(),
-            (Step::Launch, Release) => self.end_launch().boxed(),
+            (Step::OciState, Release) => self.container.delete_in_runtime().boxed(),
+            (Step::LaunchRecord, Acquire) => self.record_launch().boxed(),
+            (Step::LaunchRecord, Release) => self.end_launch().boxed(),
             (Step::Monitor, Release) => self.kill_helpers().boxed(),
             (Step::Process, Acquire) => self.start_process().boxed(),
             (Step::Process, Release) => self.kill().boxed(),
@@ -84,7 +84,7 @@ impl State {
 impl Step {
     /// Whether a process may be left in the container, or its start may still make one.
     pub fn may_have_processes(held: &BTreeSet<Self>, has_exited: bool) -> bool {
-        held.contains(&Self::Process) || held.contains(&Self::Launch) && !has_exited
+        held.contains(&Self::Process) || held.contains(&Self::LaunchRecord) && !has_exited
     }
 }
 
@@ -103,7 +103,7 @@ impl lifecycle::Step for Step {
 
     fn acquiring(self) -> Cow<'static, str> {
         Cow::Borrowed(match self {
-            Self::Record | Self::Commit | Self::Launch => "the write of its record",
+            Self::Record | Self::Commit | Self::LaunchRecord => "the write of its record",
             Self::Layer | Self::Rootfs => "the set-up of its root filesystem",
             Self::Cdi => "the look-up of its CDI devices",
             Self::Relabel => "the relabelling of its volumes",
@@ -111,7 +111,7 @@ impl lifecycle::Step for Step {
             Self::AppArmor => "the load of the AppArmor profile",
             Self::Spec => "the write of its OCI spec",
             Self::Volumes => "the copy into its image's volumes",
-            Self::Cgroup | Self::Runtime | Self::Monitor | Self::Process => "the OCI runtime's create and start",
+            Self::Cgroup | Self::OciState | Self::Monitor | Self::Process => "the OCI runtime's create and start",
         })
     }
 }

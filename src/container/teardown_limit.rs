@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::sync::Semaphore;
 
-use super::state::State;
+use super::resources::ContainerResources;
 use super::steps::Step;
 use crate::lifecycle::{Step as _, Verb};
 
@@ -20,8 +20,8 @@ static ALL: LazyLock<Semaphore> = LazyLock::new(|| {
 /// A restart can find hundreds of teardowns due at once, for which no caller waits yet.
 static LEFT_OVER: Semaphore = Semaphore::const_new(8);
 
-impl State {
-    /// The step may run while the returned value lives. Removals have a share of their own.
+impl ContainerResources {
+    /// The step may run while the returned value lives. Removals have a quota of their own.
     pub fn wait_for_turn(&self, verb: Verb, step: Step) -> impl Future<Output = impl Sized + use<>> + use<> {
         let is_limited = verb == Verb::Release && !step.is_kept_until_removal();
         let limits = [(is_limited && self.is_left_over).then_some(&LEFT_OVER), is_limited.then(|| &*ALL)];

@@ -1,7 +1,7 @@
 //! Filling the volumes that an image declares with the image's files. All of this blocks.
 //!
 //! The image chooses how much there is to copy. So the copy goes in small chunks, between which a stop is heard and
-//! other work gets the thread. No link is followed, only regular files and folders are opened, and a file is copied
+//! other work gets the thread. No link is followed, only regular files and directories are opened, and a file is copied
 //! once however many names or volumes it has.
 
 use std::ffi::{OsStr, OsString};
@@ -22,11 +22,11 @@ use super::rootfs::Rootfs;
 use crate::base::error::{Context, Result};
 use crate::host::fs::{self, Owner};
 
-/// Their folder in the bundle, and beside the writable layer.
+/// Their directory in the bundle, and beside the writable layer.
 pub const VOLUMES: &str = "volumes";
 
 /// The blocking threads for all copies, which take turns chunk by chunk. A stop ends the wait for one, but must wait for
-/// a chunk that has begun, or that would write to a folder that is being removed.
+/// a chunk that has begun, or that would write to a directory that is being removed.
 pub static COPY_THREADS: Semaphore = Semaphore::const_new(8);
 
 /// One chunk is this much. Each name counts as `ENTRY_BYTES`.
@@ -37,13 +37,13 @@ const LINKS: &str = "links";
 
 pub struct VolumeCopy {
     rootfs: OwnedFd,
-    /// Holds one folder for each volume, named by its position.
+    /// Holds one directory for each volume, named by its position.
     dir: PathBuf,
     /// The volumes' paths in the image, sorted.
     volumes: Vec<PathBuf>,
-    /// Folders that have been made, and not filled yet. Siblings share their parent's paths.
+    /// Directories that have been made, and not filled yet. Siblings share their parent's paths.
     pending: Vec<(Arc<Paths>, OsString)>,
-    folder: Option<OpenFolder>,
+    directory: Option<OpenDirectory>,
     file: Option<OpenFile>,
 }
 
@@ -53,7 +53,7 @@ struct Paths {
     target: PathBuf,
 }
 
-struct OpenFolder {
+struct OpenDirectory {
     paths: Arc<Paths>,
     source: OwnedFd,
     target: OwnedFd,
@@ -68,7 +68,7 @@ struct OpenFile {
 }
 
 impl VolumeCopy {
-    /// Makes the volumes' folders in `dir`. One that the image lacks stays empty, and belongs to `user`.
+    /// Makes the volumes' directories in `dir`. One that the image lacks stays empty, and belongs to `user`.
     pub fn begin(rootfs: &Rootfs, volumes: Vec<PathBuf>, dir: PathBuf, user: Owner) -> Result<Self> {
         // The root of a user namespace passes through it when the OCI runtime mounts a volume.
         fs::make_dir_for(&dir, 0o711, None)?;
@@ -77,7 +77,7 @@ impl VolumeCopy {
         let mut pending = Vec::new();
         for (position, volume) in volumes.iter().enumerate() {
             let paths = Paths { source: volume.clone(), target: position.to_string().into() };
-            match open_folder(&rootfs, volume) {
+            match open_directory(&rootfs, volume) {
                 Ok(_) => {
                     fs::make_dir(&dir.join(&paths.target), 0o700)?;
                     pending.push((Arc::new(paths), OsString::new()));
@@ -87,27 +87,27 @@ impl VolumeCopy {
                 Err(errno) => return Err(errno).with_context(|| format!("the image's volume {volume:?}")),
             }
         }
-        Ok(Self { rootfs, dir, volumes, pending, folder: None, file: None })
+        Ok(Self { rootfs, dir, volumes, pending, directory: None, file: None })
     }
 
     /// Copies a bounded amount. `None` once all is copied.
     pub fn copy_chunk(mut self) -> Result<Option<Self>> {
         let mut copied = 0;
         while copied < STEP_BYTES {
-            if let Some(mut folder) = self.folder.take() {
-                let paths = folder.paths.clone();
+            if let Some(mut directory) = self.directory.take() {
+                let paths = directory.paths.clone();
                 let doing = || format!("copying the image's {} to a volume", paths.source.display());
-                match self.advance(&mut folder).with_context(doing)? {
+                match self.advance(&mut directory).with_context(doing)? {
                     Some(bytes) => {
                         copied += ENTRY_BYTES + bytes;
-                        self.folder = Some(folder);
+                        self.directory = Some(directory);
                     }
-                    // Last, since adding entries changes a folder's time, and they would inherit its group and ACL.
-                    None => folder.copy_attributes(".".as_ref()).with_context(doing)?,
+                    // Last, since adding entries changes a directory's time, and they would inherit its group and ACL.
+                    None => directory.copy_attributes(".".as_ref()).with_context(doing)?,
                 }
             } else if let Some((parent, name)) = self.pending.pop() {
                 let paths = Paths { source: parent.source.join(&name), target: parent.target.join(&name) };
-                self.folder = Some(self.open(paths).context("opening a folder of the image's volume")?);
+                self.directory = Some(self.open(paths).context("opening a directory of the image's volume")?);
             } else {
                 return fs::remove_tree(&self.dir.join(LINKS)).map(|()| None);
             }
@@ -115,37 +115,37 @@ impl VolumeCopy {
         Ok(Some(self))
     }
 
-    fn open(&self, paths: Paths) -> io::Result<OpenFolder> {
-        let source = open_folder(&self.rootfs, &paths.source)?;
-        let target = open_folder(&File::open(&self.dir)?.into(), &paths.target)?;
-        Ok(OpenFolder { paths: Arc::new(paths), entries: Dir::read_from(&source)?, source, target })
+    fn open(&self, paths: Paths) -> io::Result<OpenDirectory> {
+        let source = open_directory(&self.rootfs, &paths.source)?;
+        let target = open_directory(&File::open(&self.dir)?.into(), &paths.target)?;
+        Ok(OpenDirectory { paths: Arc::new(paths), entries: Dir::read_from(&source)?, source, target })
     }
 
-    /// Copies the next part of the open file, or else the next entry. Returns the bytes, or `None` at the folder's end.
-    fn advance(&mut self, folder: &mut OpenFolder) -> io::Result<Option<u64>> {
+    /// Copies the next part of the open file, or else the next entry. Returns the bytes, or `None` at the directory's end.
+    fn advance(&mut self, directory: &mut OpenDirectory) -> io::Result<Option<u64>> {
         if let Some(mut file) = self.file.take() {
             let bytes = file.copy_next_extent()?;
             if bytes == 0 {
-                folder.copy_attributes(&file.name)?;
+                directory.copy_attributes(&file.name)?;
             } else {
                 self.file = Some(file);
             }
             return Ok(Some(bytes));
         }
-        let Some(entry) = folder.entries.read().transpose()? else { return Ok(None) };
+        let Some(entry) = directory.entries.read().transpose()? else { return Ok(None) };
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
         if name != "." && name != ".." {
-            self.copy_entry(folder, name)?;
+            self.copy_entry(directory, name)?;
         }
         Ok(Some(0))
     }
 
-    fn copy_entry(&mut self, folder: &OpenFolder, name: &OsStr) -> io::Result<()> {
-        let OpenFolder { source, target, paths, .. } = folder;
+    fn copy_entry(&mut self, directory: &OpenDirectory, name: &OsStr) -> io::Result<()> {
+        let OpenDirectory { source, target, paths, .. } = directory;
         let stat = rustix::fs::statat(source, name, AtFlags::SYMLINK_NOFOLLOW)?;
         let kind = FileType::from_raw_mode(stat.st_mode);
         if kind.is_dir() {
-            // Another volume will cover this folder if it has its path, and gets its files.
+            // Another volume will cover this directory if it has its path, and gets its files.
             if self.volumes.binary_search(&paths.source.join(name)).is_err() {
                 self.pending.push((paths.clone(), name.into()));
             }
@@ -158,25 +158,25 @@ impl VolumeCopy {
             return Ok(());
         }
         match kind {
-            FileType::RegularFile => self.file = Some(OpenFile::begin(folder, name, &stat)?),
+            FileType::RegularFile => self.file = Some(OpenFile::begin(directory, name, &stat)?),
             FileType::Symlink => {
                 rustix::fs::symlinkat(rustix::fs::readlinkat(source, name, Vec::new())?, target, name)?
             }
             _ => rustix::fs::mknodat(target, name, kind, Mode::empty(), stat.st_rdev)?,
         }
         if !kind.is_file() {
-            folder.copy_attributes(name)?;
+            directory.copy_attributes(name)?;
         }
         first_copy.map_or(Ok(()), |first| Ok(rustix::fs::linkat(target, name, CWD, first, AtFlags::empty())?))
     }
 }
 
-fn open_folder(root: &OwnedFd, path: &Path) -> Result<OwnedFd, Errno> {
+fn open_directory(root: &OwnedFd, path: &Path) -> Result<OwnedFd, Errno> {
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
     rustix::fs::openat2(root, path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty(), resolve)
 }
 
-impl OpenFolder {
+impl OpenDirectory {
     /// The owner comes first, because a change of owner clears set-id bits and capabilities.
     fn copy_attributes(&self, name: &OsStr) -> io::Result<()> {
         let stat = rustix::fs::statat(&self.source, name, AtFlags::SYMLINK_NOFOLLOW)?;
@@ -207,11 +207,11 @@ fn copy_xattrs(source: &Path, target: &Path) -> io::Result<()> {
 }
 
 impl OpenFile {
-    fn begin(folder: &OpenFolder, name: &OsStr, stat: &Stat) -> io::Result<Self> {
+    fn begin(directory: &OpenDirectory, name: &OsStr, stat: &Stat) -> io::Result<Self> {
         let open =
             |dir, flags| rustix::fs::openat(dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty());
-        let source = File::from(open(&folder.source, OFlags::RDONLY)?);
-        let target = File::from(open(&folder.target, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
+        let source = File::from(open(&directory.source, OFlags::RDONLY)?);
+        let target = File::from(open(&directory.target, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
         // What is not written afterwards stays a hole.
         target.set_len(stat.st_size as u64)?;
         Ok(Self { name: name.into(), source, target, offset: 0 })

@@ -42,7 +42,7 @@ impl Connection {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum ReadPhase {
     BeforePreface,
     BeforeFirstRequest,
     Rewriting,
@@ -51,7 +51,7 @@ enum State {
 
 /// Headers are compressed against those before them, so once one request is rewritten, all must be.
 struct Filter {
-    state: State,
+    state: ReadPhase,
     decoder: loona_hpack::Decoder<'static>,
     encoder: loona_hpack::Encoder<'static>,
 }
@@ -60,7 +60,7 @@ impl Filter {
     fn new() -> Self {
         let mut decoder = loona_hpack::Decoder::new();
         decoder.set_max_allowed_table_size(TABLE_SIZE);
-        Self { state: State::BeforePreface, decoder, encoder: loona_hpack::Encoder::new() }
+        Self { state: ReadPhase::BeforePreface, decoder, encoder: loona_hpack::Encoder::new() }
     }
 
     /// `frames` are a HEADERS frame and its CONTINUATION frames, and `block` is the headers in them.
@@ -68,11 +68,11 @@ impl Filter {
         let mut headers = self.decoder.decode(block).map_err(io::Error::other)?;
         let count = headers.len();
         headers.retain(|(name, value)| name != b":authority" || Authority::try_from(&value[..]).is_ok());
-        if self.state == State::BeforeFirstRequest && headers.len() == count {
-            self.state = State::Unchanged;
+        if self.state == ReadPhase::BeforeFirstRequest && headers.len() == count {
+            self.state = ReadPhase::Unchanged;
             return Ok(frames);
         }
-        self.state = State::Rewriting;
+        self.state = ReadPhase::Rewriting;
         let block = self.encoder.encode(headers.iter().map(|(name, value)| (&name[..], &value[..])));
         let mut frame = BytesMut::new();
         frame.put_uint(block.len() as u64, 3);
@@ -89,17 +89,17 @@ impl Decoder for Filter {
 
     fn decode(&mut self, input: &mut BytesMut) -> io::Result<Option<Bytes>> {
         let length = match self.state {
-            State::Unchanged => input.len(),
-            State::BeforePreface if input.starts_with(PREFACE) => {
-                self.state = State::BeforeFirstRequest;
+            ReadPhase::Unchanged => input.len(),
+            ReadPhase::BeforePreface if input.starts_with(PREFACE) => {
+                self.state = ReadPhase::BeforeFirstRequest;
                 PREFACE.len()
             }
-            State::BeforePreface if PREFACE.starts_with(input) => 0,
-            State::BeforePreface => {
-                self.state = State::Unchanged;
+            ReadPhase::BeforePreface if PREFACE.starts_with(input) => 0,
+            ReadPhase::BeforePreface => {
+                self.state = ReadPhase::Unchanged;
                 input.len()
             }
-            State::BeforeFirstRequest | State::Rewriting => match Frame::first_of(input)? {
+            ReadPhase::BeforeFirstRequest | ReadPhase::Rewriting => match Frame::first_of(input)? {
                 Some(frame) if frame.kind != HEADERS => frame.length(),
                 _ => {
                     let Some((length, block)) = header_block(input)? else { return Ok(None) };

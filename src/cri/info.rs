@@ -12,7 +12,7 @@ use crate::base::error::Result;
 use crate::container::Container;
 use crate::host::cgroup::Driver;
 use crate::host::namespace::Namespace;
-use crate::host::share;
+use crate::host::quota;
 use crate::image::Image;
 use crate::lifecycle::Phase;
 use crate::network::INTERFACE;
@@ -68,7 +68,7 @@ pub fn of_sandbox(sandbox: &Sandbox) -> Info {
     let namespaces = pins.iter().map(|(namespace, pin)| {
         json!({"type": if *namespace == Namespace::Net { "network" } else { namespace.name() }, "path": pin})
     });
-    let cgroup = sandbox.parent().map(|parent| parent.leaf(&sandbox.id).oci_path(&sandbox.id));
+    let cgroup = sandbox.parent().map(|parent| parent.container_cgroup(&sandbox.id).oci_path(&sandbox.id));
     let cni_result = sandbox.cni_result().map(|result| by_interface(&result));
     under_info(json!({
         "config": config,
@@ -94,7 +94,7 @@ pub fn of_sandbox(sandbox: &Sandbox) -> Info {
 }
 
 pub async fn of_container(container: Arc<Container>) -> Result<Info> {
-    share::STATS
+    quota::STATS
         .run(move || {
             let record = &container.record;
             let (config, spec) = container.config_and_spec();

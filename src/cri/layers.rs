@@ -38,21 +38,21 @@ const CODES: [&str; 17] = [
 /// Logs and counts each call, with its outcome and duration.
 pub async fn trace(request: Request, next: Next) -> Response {
     let mut call =
-        Call { uri: request.uri().clone(), began: Instant::now(), subject: Subject::default(), outcome: None };
+        RpcInFlight { uri: request.uri().clone(), began: Instant::now(), subject: Subject::default(), outcome: None };
     let response = call.subject.clone().follow(next.run(request)).await;
     call.outcome = Some(Status::from_header_map(response.headers()).unwrap_or_else(|| Status::ok("")));
     response
 }
 
 /// Reports when dropped, so that a call whose client has gone is seen too.
-struct Call {
+struct RpcInFlight {
     uri: Uri,
     began: Instant,
     subject: Subject,
     outcome: Option<Status>,
 }
 
-impl Drop for Call {
+impl Drop for RpcInFlight {
     fn drop(&mut self) {
         let rpc = self.uri.path().rsplit('/').next().unwrap_or_default();
         let took = self.began.elapsed();

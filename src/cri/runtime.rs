@@ -13,7 +13,7 @@ use crate::base::api::runtime_service_server::RuntimeService;
 use crate::base::api::*;
 use crate::host::cgroup::Driver;
 use crate::host::{USER_NAMESPACES_SINCE, kernel_version};
-use crate::pod::Resources;
+use crate::pod::PodSize;
 
 fn seconds(timeout: i64) -> Duration {
     Duration::from_secs(timeout.try_into().unwrap_or(0))
@@ -125,7 +125,7 @@ impl RuntimeService for Service {
         request: Request<UpdatePodSandboxResourcesRequest>,
     ) -> Reply<UpdatePodSandboxResourcesResponse> {
         let UpdatePodSandboxResourcesRequest { pod_sandbox_id, overhead, resources } = request.into_inner();
-        self.pods.resize(&pod_sandbox_id, Resources { overhead, resources }).await?;
+        self.pods.resize(&pod_sandbox_id, PodSize { overhead, resources }).await?;
         reply(UpdatePodSandboxResourcesResponse {})
     }
 

@@ -77,7 +77,7 @@ impl Service {
             .select_sandboxes(&filter.id, &filter.label_selector)
             .filter(|sandbox| sandbox.ensure_ready().is_ok())
             .collect();
-        // All at once, since each may wait for a first measurement. The shares of the thread pool bound the work.
+        // All at once, since each may wait for a first measurement. The quotas of the thread pool bound the work.
         try_join_all(ready.iter().map(stats::of_sandbox)).await
     }
 }

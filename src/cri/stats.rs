@@ -11,7 +11,7 @@ use crate::base::api::{
 use crate::base::error::Result;
 use crate::ensure;
 use crate::host::cgroup::Usage;
-use crate::host::{now, share};
+use crate::host::{now, quota};
 use crate::monitor::progress::Progress;
 use crate::network::INTERFACE;
 use crate::pod::Sandbox;
@@ -22,7 +22,7 @@ pub async fn of_sandbox(sandbox: &Arc<Sandbox>) -> Result<PodSandboxStats> {
     created.retain(|container| !matches!(container.progress(), Progress::Creating));
     let containers = try_join_all(created.iter().map(|container| container.stats())).await?;
     let this = sandbox.clone();
-    let linux = share::STATS.run(move || {
+    let linux = quota::STATS.run(move || {
         let cgroups = &this.node.cgroups;
         let usage = this.own_parent().map(|parent| cgroups.usage(&parent.path));
         let Usage { cpu, memory, io, .. } = usage.unwrap_or_default();

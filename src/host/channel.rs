@@ -34,7 +34,7 @@ pub fn listen(path: &Path, kind: SocketType) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Goes through the folder's descriptor, because a socket's address holds only 108 bytes.
+/// Goes through the directory's descriptor, because a socket's address holds only 108 bytes.
 fn open(
     path: &Path,
     kind: SocketType,

@@ -19,7 +19,7 @@ pub fn sync_tree(root: &File, size: Usage) -> io::Result<()> {
     }
     let each_file = |act: fn(&File) -> io::Result<()>| {
         walk(root.try_clone()?.into(), AtMount::Fail, |dir, name, is_dir| {
-            // Links and devices cannot be opened for this. They reach the disk with their folder.
+            // Links and devices cannot be opened for this. They reach the disk with their directory.
             let kind = || rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW).map(|stat| stat.st_mode);
             if !is_dir && FileType::from_raw_mode(kind()?) != FileType::RegularFile {
                 return Ok(());

@@ -28,7 +28,7 @@ impl Layout {
         self.root.join("pods")
     }
 
-    /// Each container's record, and beside it a folder with its writable layer.
+    /// Each container's record, and beside it a directory with its writable layer.
     pub fn container_records(&self) -> PathBuf {
         self.root.join("containers")
     }

@@ -1,7 +1,6 @@
 //! Namespaces, cgroups, mounts, files and processes. The only module that may contain `unsafe`.
 
 pub mod allocator;
-pub mod call;
 pub mod cgroup;
 pub mod channel;
 pub mod flush;
@@ -13,10 +12,11 @@ pub mod namespace;
 pub mod process;
 pub mod program;
 pub mod propagation;
+pub mod quota;
 pub mod record;
 pub mod selinux;
-pub mod share;
 pub mod stderr;
+pub mod subprocess;
 pub mod sys;
 pub mod threads;
 
@@ -26,7 +26,7 @@ use crate::base::error::{Context, Result};
 pub const USER_NAMESPACES_SINCE: (u32, u32) = (5, 19);
 
 /// Runs blocking work off the async threads, inside the caller's tracing span. It runs to its end even if the
-/// returned future is dropped. Work that can be slow or plentiful belongs in a [`share::Share`].
+/// returned future is dropped. Work that can be slow or plentiful belongs in a [`quota::ThreadQuota`].
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let span = tracing::Span::current();
     tokio::task::spawn_blocking(move || span.in_scope(work)).await?

@@ -25,9 +25,9 @@ pub fn tmpfs(target: &Path, options: &str) -> Result<()> {
         .with_context(|| format!("mounting a tmpfs on {}", target.display()))
 }
 
-/// Mounts `layers`, bottom first. With `writable`, changes go to its subfolders `upper` and `work`.
+/// Mounts `layers`, bottom first. With `writable`, changes go to its subdirectories `upper` and `work`.
 pub fn overlay(layers: &[PathBuf], writable: Option<&Path>, labels: Option<&Labels>, target: &Path) -> Result<()> {
-    // All options share one page, so each folder is named by its descriptor's number, relative to /proc/self/fd. That
+    // All options share one page, so each directory is named by its descriptor's number, relative to /proc/self/fd. That
     // has room for the kernel's 500 layers, also where it lacks `lowerdir+`, and keeps `:` and `,` out of the names.
     let mut open = Vec::new();
     let mut short_path = |dir: &Path| -> Result<String> {
@@ -38,7 +38,7 @@ pub fn overlay(layers: &[PathBuf], writable: Option<&Path>, labels: Option<&Labe
     };
     let mut lower = Vec::new();
     for (position, layer) in layers.iter().enumerate().rev() {
-        // overlayfs refuses a folder twice, and the higher of the two hides the lower anyway.
+        // overlayfs refuses a directory twice, and the higher of the two hides the lower anyway.
         if !layers[position + 1..].contains(layer) {
             lower.push(short_path(layer)?);
         }
@@ -62,7 +62,7 @@ pub fn overlay(layers: &[PathBuf], writable: Option<&Path>, labels: Option<&Labe
     let options = format!("lowerdir={}{upper},index=off{}", lower.join(":"), Labels::mount_option(labels));
     let absolute_target = std::path::absolute(target)?;
     let mount_from_descriptors = || {
-        // The thread gets a working folder of its own.
+        // The thread gets a working directory of its own.
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS)?;
         std::env::set_current_dir("/proc/self/fd")?;
         Ok(mount(Some("overlay"), &absolute_target, Some("overlay"), flags, Some(options.as_str()))?)
@@ -145,7 +145,7 @@ pub fn remove_file(path: &Path) -> Result<()> {
     unmount(path).and_then(|()| fs::remove_file(path))
 }
 
-/// Removes a folder of ours whose entries may be mount points.
+/// Removes a directory of ours whose entries may be mount points.
 pub fn remove_dir(dir: &Path) -> Result<()> {
     for name in fs::names_in(dir)? {
         unmount(&dir.join(name))?;
@@ -159,7 +159,7 @@ pub fn make_private(target: &Path) -> Result<()> {
         .with_context(|| format!("making {} private", target.display()))
 }
 
-/// Makes a folder whose mounts also appear in the containers that have it mounted.
+/// Makes a directory whose mounts also appear in the containers that have it mounted.
 pub fn make_shared_dir(dir: &Path) -> Result<()> {
     fs::make_dir(dir, 0o755)?;
     if propagation_of(dir)?.shared {
@@ -193,7 +193,7 @@ pub fn propagation_of(path: &Path) -> Result<Propagation> {
 pub fn enter_empty_root(labels: Option<&Labels>) -> Result<()> {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).context("making a mount namespace")?;
     make_private(Path::new("/"))?;
-    // Any folder will do as the mount point, and this one is sure to exist.
+    // Any directory will do as the mount point, and this one is sure to exist.
     let options = format!("mode=555{}", Labels::mount_option(labels));
     mount(Some("tmpfs"), "/proc", Some("tmpfs"), MsFlags::MS_RDONLY, Some(&*options))
         .context("mounting an empty root")?;

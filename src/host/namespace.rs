@@ -13,7 +13,7 @@ use super::sys;
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::format_err;
 
-/// A CNI add-on's agent runs in a container, which mounts this folder to reach pods. Some need this very spelling.
+/// A CNI add-on's agent runs in a container, which mounts this directory to reach pods. Some need this very spelling.
 pub const NETWORK_PINS: &str = "/var/run/netns";
 pub const NETWORK_PIN_PREFIX: &str = "belay-";
 

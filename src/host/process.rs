@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions};
 use serde::{Deserialize, Serialize};
 
-use super::share::WATCH_FILES;
+use super::quota::WATCH_FILES;
 use super::sys;
 use crate::base::error::{Context, Result};
 use crate::format_err;

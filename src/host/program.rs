@@ -9,7 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::cgroup::Tracker;
+use super::cgroup::HelperCgroup;
 use super::process::Process;
 use super::sys;
 use crate::base::error::{Context, Result};
@@ -33,12 +33,12 @@ impl Program {
         }
     }
 
-    /// Starts the program inside `tracker`; absent stdio is `/dev/null`. It blocks until the exec, and an error means
+    /// Starts the program inside `helper cgroup`; absent stdio is `/dev/null`. It blocks until the exec, and an error means
     /// that the program never ran.
-    pub fn spawn(&self, tracker: &Tracker, stdio: [Option<BorrowedFd>; 3]) -> Result<Process> {
+    pub fn spawn(&self, helper_cgroup: &HelperCgroup, stdio: [Option<BorrowedFd>; 3]) -> Result<Process> {
         let spawn = || -> Result<Process> {
             let null = File::options().read(true).write(true).open("/dev/null")?;
-            let cgroups = tracker.open()?;
+            let cgroups = helper_cgroup.open()?;
             let launch = sys::Launch {
                 program: &c_string(&self.path)?,
                 args: &self.args.iter().map(c_string).collect::<io::Result<Vec<_>>>()?,

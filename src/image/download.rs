@@ -28,11 +28,11 @@ pub struct Download {
     pub dir: PathBuf,
     pub size: u64,
     pub piece_size: u64,
-    pub progress: watch::Sender<Progress>,
+    pub progress: watch::Sender<DownloadProgress>,
 }
 
 #[derive(Default)]
-pub struct Progress {
+pub struct DownloadProgress {
     /// The length of each piece that has begun, by its offset.
     pieces: BTreeMap<u64, u64>,
     /// Present while a pull fetches it.
@@ -58,7 +58,7 @@ impl Download {
             let length = self.dir.join(name).metadata().context(self.dir.display())?.len();
             pieces.insert(start, length.min(self.piece(start).end - start));
         }
-        self.progress.send_replace(Progress { pieces, ..Progress::default() });
+        self.progress.send_replace(DownloadProgress { pieces, ..DownloadProgress::default() });
         Ok(())
     }
 
@@ -77,13 +77,13 @@ impl Download {
     pub fn set_idle(&self) {
         self.update_quietly(|progress| {
             let pieces = if progress.is_verified { BTreeMap::new() } else { std::mem::take(&mut progress.pieces) };
-            *progress = Progress { pieces, ..Progress::default() };
+            *progress = DownloadProgress { pieces, ..DownloadProgress::default() };
         });
     }
 
     /// Counts the bytes from `offset` on as missing, so that they are fetched again.
     pub fn forget_from(&self, offset: u64) {
-        self.progress.send_modify(|Progress { pieces, .. }| {
+        self.progress.send_modify(|DownloadProgress { pieces, .. }| {
             pieces.retain(|start, length| {
                 *length = offset.saturating_sub(*start).min(*length);
                 *length > 0
@@ -96,7 +96,9 @@ impl Download {
     }
 
     pub fn usage(&self) -> fs::Usage {
-        let Progress { pieces, is_verified: false, .. } = &*self.progress.borrow() else { return fs::Usage::default() };
+        let DownloadProgress { pieces, is_verified: false, .. } = &*self.progress.borrow() else {
+            return fs::Usage::default();
+        };
         fs::Usage { bytes: pieces.values().sum(), inodes: pieces.len() as u64 }
     }
 
@@ -148,7 +150,7 @@ impl Download {
                 return None;
             }
             let start = self.piece(position).start;
-            let end = |progress: &Progress| start + progress.pieces.get(&start).unwrap_or(&0);
+            let end = |progress: &DownloadProgress| start + progress.pieces.get(&start).unwrap_or(&0);
             let arrived = cancel.run_until_cancelled(updates.wait_for(|progress| end(progress) > position));
             let length = READ_SIZE.min(end(&*runtime.block_on(arrived)?.ok()?) - position);
             let mut chunk = vec![0; length as usize];
@@ -161,7 +163,7 @@ impl Download {
     }
 
     /// For a change that nobody waits for.
-    pub fn update_quietly(&self, change: impl FnOnce(&mut Progress)) {
+    pub fn update_quietly(&self, change: impl FnOnce(&mut DownloadProgress)) {
         self.progress.send_if_modified(|progress| {
             change(progress);
             false

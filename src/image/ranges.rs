@@ -135,13 +135,13 @@ impl Fetch<'_> {
             // A host that refuses ranges would otherwise fail every pull for as long as the pieces are kept.
             Err(Failure { error, .. }) if error.kind == Kind::Precondition && is_alone && download.arrived() > 0 => {
                 download.forget_from(0);
-                return Err(Failure::passing(error));
+                return Err(Failure::retryable(error));
             }
             answer => answer?,
         };
         if body.end != wanted.end {
             if !is_alone {
-                return Err(Failure::passing(format_err!(Unavailable, "it ignored the range that was asked for")));
+                return Err(Failure::retryable(format_err!(Unavailable, "it ignored the range that was asked for")));
             }
             // All the rest comes anyway. Stopping at each saved piece would mean starting from zero again.
             download.forget_from(missing.start);

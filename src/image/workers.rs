@@ -12,7 +12,7 @@ use tracing::Instrument;
 
 use crate::base::error::Result;
 use crate::format_err;
-use crate::host::share::Share;
+use crate::host::quota::ThreadQuota;
 use crate::host::{sys, threads};
 
 const THREAD_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -24,13 +24,13 @@ const MOST_EXTRA_CONNECTIONS: usize = 64;
 
 /// Unpacking layers as they arrive, which may wait for a registry. So nothing ever queues for these threads.
 pub static STREAMING: Semaphore = Semaphore::const_new(32);
-/// Unpacking layers that have arrived whole, and merging the folders of an image.
-pub static UNPACKING: Share = Share::new(32);
+/// Unpacking layers that have arrived whole, and merging the directories of an image.
+pub static UNPACKING: ThreadQuota = ThreadQuota::new(32);
 /// Short reads and writes, such as of records and `hosts.toml`.
-pub static FILES: Share = Share::new(16);
-pub static REMOVALS: Share = Share::new(4);
+pub static FILES: ThreadQuota = ThreadQuota::new(16);
+pub static REMOVALS: ThreadQuota = ThreadQuota::new(4);
 /// The C library's name lookups, which cannot be interrupted.
-pub static LOOKUPS: Share = Share::new(128);
+pub static LOOKUPS: ThreadQuota = ThreadQuota::new(128);
 
 /// For one image. Two for each core: one computes while the other waits for the network or the disk.
 pub fn layers_at_once() -> usize {

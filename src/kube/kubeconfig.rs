@@ -37,7 +37,7 @@ impl Kubeconfig {
     /// Asked anew for each connection, because kubelet writes its file only when the node joins. Blocks.
     pub fn locate(&self) -> Result<PathBuf> {
         let Self::At(path) = self else {
-            // Someone who may not look into a folder should hear that, and not that the file is missing.
+            // Someone who may not look into a directory should hear that, and not that the file is missing.
             let found = KUBELETS.iter().map(Path::new).find(|path| !matches!(path.try_exists(), Ok(false)));
             return found.map(PathBuf::from).ok_or_else(|| {
                 format_err!(NotFound, "kubelet has no kubeconfig at {} or the other usual places", KUBELETS[0])

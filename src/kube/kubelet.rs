@@ -30,9 +30,9 @@ impl KubeletSettings {
     /// A flag wins over the drop-in files, and those over the main file.
     fn of(arguments: &[String]) -> Result<Self> {
         let mut files = Vec::from_iter(flag(arguments, "--config").map(PathBuf::from));
-        if let Some(folder) = flag(arguments, "--config-dir").map(Path::new) {
-            let names = fs::names_in(folder)?;
-            files.extend(names.iter().filter(|name| name.ends_with(".conf")).map(|name| folder.join(name)));
+        if let Some(directory) = flag(arguments, "--config-dir").map(Path::new) {
+            let names = fs::names_in(directory)?;
+            files.extend(names.iter().filter(|name| name.ends_with(".conf")).map(|name| directory.join(name)));
         }
         let configs = files.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?;
         let key = |name: &str| configs.iter().rev().find_map(|config| config.get(name));

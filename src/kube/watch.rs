@@ -18,14 +18,14 @@ use crate::base::lock;
 
 pub struct Watch {
     pub access: Access,
-    state: Mutex<State>,
+    state: Mutex<WatchState>,
     /// Tells the follower of a pod that it may not have seen yet.
     pub pod_added: Notify,
     pub fault_log: FaultLog,
 }
 
 #[derive(Default)]
-struct State {
+struct WatchState {
     /// The pods that have a slow call, by UID.
     waiting: HashMap<String, Waiting>,
     /// Never outlives the last entry of `waiting`.

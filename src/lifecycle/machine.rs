@@ -307,8 +307,10 @@ impl<S: Step> Machine<S> {
     }
 
     fn to_release(&self, goal: Goal) -> impl DoubleEndedIterator<Item = S> {
-        let is_kept = move |step: S| goal != Goal::Remove && step.is_kept_until_removal();
-        self.held.iter().copied().filter(move |&step| !is_kept(step) && !(self.has_deferred && step == S::ALL[0]))
+        let is_kept = move |step: S| {
+            goal != Goal::Remove && step.is_kept_until_removal() || self.has_deferred && step == S::ALL[0]
+        };
+        self.held.iter().copied().filter(move |&step| !is_kept(step))
     }
 
     fn has_released(&self, goal: Goal) -> bool {

@@ -3,11 +3,11 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use super::protocol::{Order, Report};
+use super::protocol::{Job, Report};
 use crate::base::error::{Context, Error, Kind, Result};
 use crate::base::id::Id;
 use crate::host::blocking;
-use crate::host::cgroup::Tracker;
+use crate::host::cgroup::HelperCgroup;
 use crate::host::channel::{self, Channel};
 use crate::host::mount::Detached;
 use crate::host::process::Process;
@@ -36,28 +36,28 @@ impl Monitor {
     pub async fn launch(
         path: &Path,
         id: &Id,
-        tracker: &Tracker,
-        order: Order,
+        helper_cgroup: &HelperCgroup,
+        job: Job,
         descriptors: &[BorrowedFd<'_>],
     ) -> Result<Self> {
-        let role = match order {
-            Order::Container(_) => "container",
-            Order::Exec(_) => "exec",
-            Order::UserNamespace(_) => "userns",
-            Order::Init { .. } => "init",
+        let role = match job {
+            Job::Container(_) => "container",
+            Job::Exec(_) => "exec",
+            Job::UserNamespace(_) => "userns",
+            Job::Init { .. } => "init",
         };
         let (ours, theirs) = channel::pair().context("making a socket for the monitor")?;
         let channel = Channel::new(ours)?;
-        channel.send(&serde_json::to_vec(&order)?, descriptors).await.context("instructing the monitor")?;
+        channel.send(&serde_json::to_vec(&job)?, descriptors).await.context("instructing the monitor")?;
         // The arguments are only for whoever runs `ps`.
         let mut program = Program::new(path, [role, id]);
-        let tracker = tracker.clone();
-        let is_init = matches!(order, Order::Init { .. });
+        let helper_cgroup = helper_cgroup.clone();
+        let is_init = matches!(job, Job::Init { .. });
         let process = blocking(move || {
             // The pod's containers can see the init, and must not be able to write to its `/proc/1/exe`.
             let sealed = is_init.then(|| Detached::copy_of(&program.path, false)?.read_only()).transpose()?;
             program.path = sealed.as_ref().map_or(program.path, Detached::path);
-            program.spawn(&tracker, [Some(theirs.as_fd()), None, None])
+            program.spawn(&helper_cgroup, [Some(theirs.as_fd()), None, None])
         });
         process.await.map(|process| Self { pid: process.pid(), process: Some(process), channel })
     }

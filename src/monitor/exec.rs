@@ -10,24 +10,24 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::daemon::report;
 use super::descendants::Descendants;
 use super::process::{exec_options, kill_guest_processes};
-use super::protocol::{ExecOrder, PROCESS_FILE, Report};
+use super::protocol::{ExecJob, PROCESS_FILE, Report};
 use super::runtime::{Invocation, adopt_orphans, child_signals, reap};
 use crate::base::error::{Context, Result};
 use crate::host::fs;
 use crate::host::process::Process;
 use crate::{ensure, format_err};
 
-pub fn run(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<()> {
-    let mut descendants = Descendants::mark(order.mark)?;
+pub fn run(job: &ExecJob, stdio: Vec<OwnedFd>) -> Result<()> {
+    let mut descendants = Descendants::mark(job.mark)?;
     adopt_orphans()?;
-    let runtime = Invocation::new(&order.runtime, &order.dir, order.tty)?;
-    let started = start(order, &runtime, stdio);
+    let runtime = Invocation::new(&job.runtime, &job.dir, job.tty)?;
+    let started = start(job, &runtime, stdio);
     let ended = started.clone().and_then(wait);
     if ended.is_err() {
         // If the runtime does not answer, the command ends with its container.
-        let _ = kill_guest_processes(order, &runtime);
+        let _ = kill_guest_processes(job, &runtime);
     }
-    let _ = fs::remove_tree(&order.dir);
+    let _ = fs::remove_tree(&job.dir);
     if let Ok(code) = ended {
         report(&Report::Exited(code), &[]);
         // The daemon wakes on this core, and its answer need not wait for our exit.
@@ -35,28 +35,28 @@ pub fn run(order: &ExecOrder, stdio: Vec<OwnedFd>) -> Result<()> {
         return Ok(());
     }
     // Our own cgroup has the monitor of every other exec too, and is searched only if the OCI runtime may be in it.
-    let [_, container] = &order.cgroups;
+    let [_, container] = &job.cgroups;
     match started {
         Ok(command) => descendants.kill_command(command).and(descendants.kill_all(slice::from_ref(container)))?,
-        Err(_) => descendants.kill_all(&order.cgroups)?,
+        Err(_) => descendants.kill_all(&job.cgroups)?,
     }
     reap(0);
     ended.map(drop)
 }
 
 /// Returns the command's pid.
-fn start(order: &ExecOrder, runtime: &Invocation, stdio: Vec<OwnedFd>) -> Result<i32> {
+fn start(job: &ExecJob, runtime: &Invocation, stdio: Vec<OwnedFd>) -> Result<i32> {
     let stdio: [_; 3] = stdio.try_into().map_err(|_| format_err!(Other, "the exec's stdio did not arrive"))?;
-    let process_file = order.dir.join(PROCESS_FILE);
-    let options = exec_options(order);
+    let process_file = job.dir.join(PROCESS_FILE);
+    let options = exec_options(job);
     let mut args = vec!["--detach".as_ref(), "--process".as_ref(), process_file.as_os_str()];
     args.extend(options.iter().map(OsString::as_os_str));
-    args.push(OsStr::new(&*order.container));
+    args.push(OsStr::new(&*job.container));
     let spawn = || runtime.spawn_detached("exec", &args, stdio.each_ref().map(|fd| Some(fd.as_fd())));
-    let call = with_oom_score(order.oom_score_adj, spawn)??;
+    let call = with_oom_score(job.oom_score_adj, spawn)??;
     // Our copies of the pipes would keep them from ever closing.
     drop(stdio);
-    if order.runtime.kernel.features().interruptible_exec
+    if job.runtime.kernel.features().interruptible_exec
         && let Some(process) = Process::open(call.id() as i32)?
     {
         await_readable(process.as_fd())?;

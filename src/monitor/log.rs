@@ -103,7 +103,7 @@ impl Log {
     }
 }
 
-/// A log collector's container may be able to write to the folder, so a link or a device at `path` is not opened.
+/// A log collector's container may be able to write to the directory, so a link or a device at `path` is not opened.
 fn open_file(path: &Path) -> Result<File> {
     fs::make_dir(path.parent().unwrap_or(path), 0o755)?;
     match File::options().append(true).create_new(true).mode(0o640).open(path) {

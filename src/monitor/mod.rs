@@ -1,5 +1,5 @@
 //! `belay-monitor`: the small process, with no async runtime, that does what must outlive the daemon or cannot be done
-//! from a process with threads. Its stdin is a socket to the daemon, on which it gets one [`Order`] and sends
+//! from a process with threads. Its stdin is a socket to the daemon, on which it gets one [`Job`] and sends
 //! [`Report`]s.
 //!
 //! [`client`] runs in the daemon, and [`progress`] in both.
@@ -24,7 +24,7 @@ use std::io::stdin;
 use std::process::ExitCode;
 
 use self::daemon::report;
-use self::protocol::{Order, Report};
+use self::protocol::{Job, Report};
 use crate::base::error::{Kind, Result};
 use crate::format_err;
 use crate::host::channel::{self, Packet};
@@ -45,11 +45,11 @@ pub fn main() -> ExitCode {
         }
         _ => {}
     }
-    let Some(order) = channel::receive(stdin()).ok().filter(|packet| !packet.bytes.is_empty()) else {
+    let Some(job) = channel::receive(stdin()).ok().filter(|packet| !packet.bytes.is_empty()) else {
         eprintln!("belay-monitor {VERSION}: only belay starts this program");
         return ExitCode::from(2);
     };
-    match carry_out(order) {
+    match carry_out(job) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             report(&Report::Failed { invalid: error.kind == Kind::Invalid, message: error.message }, &[]);
@@ -60,13 +60,13 @@ pub fn main() -> ExitCode {
 
 fn carry_out(Packet { bytes, mut descriptors }: Packet) -> Result<()> {
     let unknown = |why| format_err!(Other, "belay-monitor {VERSION} is from another release than the daemon: {why}");
-    let order = serde_json::from_slice(&bytes).map_err(unknown)?;
+    let job = serde_json::from_slice(&bytes).map_err(unknown)?;
     drop(bytes);
-    descriptors.truncate(if matches!(order, Order::Exec(_)) { 3 } else { 0 });
-    match order {
-        Order::Container(order) => container::run(&order),
-        Order::Exec(order) => exec::run(&order, descriptors),
-        Order::UserNamespace(setup) => sandbox::make_user_namespace(&setup),
-        Order::Init { dir, namespaces, labels } => sandbox::start_init(&dir, &namespaces, labels.as_deref()),
+    descriptors.truncate(if matches!(job, Job::Exec(_)) { 3 } else { 0 });
+    match job {
+        Job::Container(job) => container::run(&job),
+        Job::Exec(job) => exec::run(&job, descriptors),
+        Job::UserNamespace(setup) => sandbox::make_user_namespace(&setup),
+        Job::Init { dir, namespaces, labels } => sandbox::start_init(&dir, &namespaces, labels.as_deref()),
     }
 }

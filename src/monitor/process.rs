@@ -9,7 +9,7 @@ use nix::sys::signalfd::SignalFd;
 
 use super::gvisor;
 use super::kernel::Kernel;
-use super::protocol::ExecOrder;
+use super::protocol::ExecJob;
 use super::runtime::{Invocation, child_signals, reap};
 use crate::base::error::Result;
 use crate::base::id::Id;
@@ -60,17 +60,17 @@ fn wait_for_child(pid: i32, children: &SignalFd, oom: &mut OomWatch) -> i32 {
 }
 
 /// What the runtime's `exec` must be told, so that [`kill_guest_processes`] can find the command.
-pub fn exec_options(order: &ExecOrder) -> Vec<OsString> {
-    match order.runtime.kernel {
+pub fn exec_options(job: &ExecJob) -> Vec<OsString> {
+    match job.runtime.kernel {
         Kernel::Host => Vec::new(),
-        Kernel::Gvisor => vec!["--internal-pid-file".into(), order.dir.join(gvisor::INNER_PID_FILE).into()],
+        Kernel::Gvisor => vec!["--internal-pid-file".into(), job.dir.join(gvisor::INNER_PID_FILE).into()],
     }
 }
 
 /// Kills those of an exec's processes that the host cannot see.
-pub fn kill_guest_processes(order: &ExecOrder, runtime: &Invocation) -> Result<()> {
-    match order.runtime.kernel {
+pub fn kill_guest_processes(job: &ExecJob, runtime: &Invocation) -> Result<()> {
+    match job.runtime.kernel {
         Kernel::Host => Ok(()),
-        Kernel::Gvisor => gvisor::kill_exec(runtime, &order.container, &order.dir),
+        Kernel::Gvisor => gvisor::kill_exec(runtime, &job.container, &job.dir),
     }
 }

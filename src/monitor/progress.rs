@@ -1,8 +1,8 @@
 //! How far a container has come. The daemon and the monitor both read and write this, and a monitor outlives upgrades,
 //! so it may only ever be added to. The reading and the writing block.
 //!
-//! It is kept in the container's record. If the record cannot be written, as on a disk that has turned read-only, it is a fallback file
-//! beside the bundle, until the daemon has moved the exit to the record.
+//! It is kept in the container's record. If the record cannot be written, as on a disk that has turned read-only, it is
+//! a fallback file beside the bundle, until the daemon has moved the exit to the record.
 
 use std::path::{Path, PathBuf};
 

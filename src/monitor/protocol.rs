@@ -19,7 +19,7 @@ use crate::host::selinux::Labels;
 pub const SOCKET: &str = "monitor.sock";
 /// In a container's bundle, if its spec mounts any: the copies of shared mounts that its monitor has to make.
 pub const SHARED_COPIES_FILE: &str = "shared-copies.json";
-/// In an exec's folder: the OCI process to run.
+/// In an exec's directory: the OCI process to run.
 pub const PROCESS_FILE: &str = "process.json";
 /// Written by the OCI runtime. Not `pid`, which is the pin of a target container's PID namespace.
 pub const PID_FILE: &str = "process.pid";
@@ -29,10 +29,10 @@ pub const CHUNK: usize = 64 * 1024;
 pub const END_OF_FILE_KEY: u8 = 4;
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
-    Container(ContainerOrder),
+pub enum Job {
+    Container(ContainerJob),
     /// Comes with stdin, stdout and stderr.
-    Exec(ExecOrder),
+    Exec(ExecJob),
     UserNamespace(Setup),
     Init {
         dir: PathBuf,
@@ -56,7 +56,7 @@ pub struct Runtime {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct ContainerOrder {
+pub struct ContainerJob {
     pub id: Id,
     pub runtime: Runtime,
     pub bundle: PathBuf,
@@ -75,10 +75,10 @@ pub struct Stdio {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct ExecOrder {
+pub struct ExecJob {
     pub container: Id,
     pub runtime: Runtime,
-    /// The exec's own folder, which the monitor removes.
+    /// The exec's own directory, which the monitor removes.
     pub dir: PathBuf,
     pub tty: bool,
     /// Tells this exec's descendants from the container's other processes.

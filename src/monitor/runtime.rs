@@ -15,7 +15,7 @@ use rustix::process::WaitOptions;
 use super::protocol::{PID_FILE, Runtime};
 use crate::base::error::{Context, Error, Result};
 use crate::base::text::excerpt;
-use crate::host::call::pending_bytes;
+use crate::host::subprocess::pending_bytes;
 use crate::host::{channel, fs};
 use crate::{ensure, format_err};
 
@@ -32,7 +32,7 @@ impl Runtime {
     }
 }
 
-/// One `create` or `exec`, with the folder in which the runtime leaves its answers.
+/// One `create` or `exec`, with the directory in which the runtime leaves its answers.
 pub struct Invocation<'a> {
     runtime: &'a Runtime,
     dir: &'a Path,
@@ -72,7 +72,7 @@ impl<'a> Invocation<'a> {
             command.args(self.runtime.global_args());
             // With a log file of their own, the runtime's warnings stay out of the container's stderr.
             command.arg("--log").arg(self.dir.join(LOG)).args(["--log-format", "json", verb]).args(args);
-            // Before 1.19 crun briefly mounts itself on a file in this folder, by default /tmp, and a kill would leave
+            // Before 1.19 crun briefly mounts itself on a file in this directory, by default /tmp, and a kill would leave
             // both behind. Where it cannot make the file, it copies itself into memory instead.
             command.env("_LIBCONTAINER_STATEDIR", "/dev/null");
             command.stdin(stdin?).stdout(stdout?).stderr(stderr?).spawn()

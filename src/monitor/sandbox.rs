@@ -47,10 +47,10 @@ pub fn start_init(dir: &Path, namespaces: &[Namespace], labels: Option<&Labels>)
     match sys::fork(sys::SingleThreaded::check()?).context("forking the init")? {
         ForkResult::Child => {
             drop(verdict);
-            match disarm(namespaces.contains(&Namespace::User), labels, proc) {
+            match drop_privileges(namespaces.contains(&Namespace::User), labels, proc) {
                 Ok(idle) => {
                     drop(tell);
-                    rest(idle)
+                    sleep_forever(idle)
                 }
                 Err(error) => {
                     let _ = tell.write_all(error.message.as_bytes());
@@ -73,7 +73,7 @@ pub fn start_init(dir: &Path, namespaces: &[Namespace], labels: Option<&Labels>)
 }
 
 /// Gives up all privilege. Returns a pipe that nobody will ever write to.
-fn disarm(in_user_namespace: bool, labels: Option<&Labels>, proc: File) -> Result<(PipeReader, PipeWriter)> {
+fn drop_privileges(in_user_namespace: bool, labels: Option<&Labels>, proc: File) -> Result<(PipeReader, PipeWriter)> {
     sys::reap_automatically()?;
     nix::sys::prctl::set_name(c"belay-init")?;
     // In a user namespace only root is sure to be mapped, and is nobody to the host.
@@ -95,7 +95,7 @@ fn disarm(in_user_namespace: bool, labels: Option<&Labels>, proc: File) -> Resul
 }
 
 /// The kernel does the reaping, and drops every signal that PID 1 has no handler for, except SIGKILL from the host.
-fn rest((mut idle, _held_open): (PipeReader, PipeWriter)) -> ! {
+fn sleep_forever((mut idle, _held_open): (PipeReader, PipeWriter)) -> ! {
     // Under an inherited filter, which then stays in force, this is refused.
     let _ = sys::enter_strict_seccomp();
     loop {

@@ -70,7 +70,7 @@ impl Network {
         Self::from_object(parse_object(bytes)?, |_| Ok(Vec::new()))
     }
 
-    /// `beside` gives the plugins in the folder that is named after the network.
+    /// `beside` gives the plugins in the directory that is named after the network.
     fn from_object(mut config: Plugin, beside: impl Fn(&str) -> Result<Vec<Plugin>>) -> Result<Self> {
         let name = config.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
         let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())

@@ -85,7 +85,7 @@ fn locked(dir: &Path, work: impl FnOnce() -> Result<()>) -> Result<()> {
 
 /// host-local makes a lease and then writes its owner. Killed in between, it leaves one that no DEL can match.
 pub fn sweep_empty(network: &Network) -> Result<()> {
-    // A mistyped `dataDir` may be no folder at all, and then it has no leases.
+    // A mistyped `dataDir` may be no directory at all, and then it has no leases.
     for dir in dirs(network).into_iter().filter(|dir| dir.is_dir()) {
         let is_empty = |lease: &PathBuf| lease.metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
         if files_in(&dir)?.iter().any(is_empty) {

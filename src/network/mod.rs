@@ -20,7 +20,7 @@ use self::config::{Network, Plugin, programs_of};
 use crate::base::error::Result;
 use crate::base::lock;
 use crate::host::blocking;
-use crate::host::cgroup::Tracker;
+use crate::host::cgroup::HelperCgroup;
 use crate::host::program::find_program;
 
 const RETRY_SLOTS: usize = 4;
@@ -120,7 +120,7 @@ impl Cni {
     }
 
     /// Keeps `health` current, for ever. The two loops are apart so that a hung STATUS cannot hide a new config.
-    pub async fn follow(self: Arc<Self>, tracker: Tracker) {
+    pub async fn follow(self: Arc<Self>, helper_cgroup: HelperCgroup) {
         let (latest, mut changed) = tokio::sync::watch::channel(None);
         let follow_config = async {
             loop {
@@ -136,11 +136,11 @@ impl Cni {
         };
         let ask_plugins = async {
             // A STATUS that an earlier daemon left hanging.
-            let _ = tracker.kill().await;
+            let _ = helper_cgroup.kill().await;
             loop {
                 let network = changed.borrow_and_update().clone();
                 let health = match network {
-                    Some(network) => plugin::status(&network, &tracker).await,
+                    Some(network) => plugin::status(&network, &helper_cgroup).await,
                     None => Ok(()),
                 };
                 if std::mem::replace(&mut *lock(&self.plugin_health), health.clone()) != health

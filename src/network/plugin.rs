@@ -14,9 +14,9 @@ use crate::base::error::{Context, Error, Result};
 use crate::base::id::Id;
 use crate::base::text::excerpt;
 use crate::format_err;
-use crate::host::call::{Call, CallStatus, Failure};
-use crate::host::cgroup::Tracker;
+use crate::host::cgroup::HelperCgroup;
 use crate::host::program::Program;
+use crate::host::subprocess::{Failure, Subprocess, SubprocessStatus};
 
 /// Longer than kubelet's own deadline, so this ends only a create whose caller has none.
 const ADD_TIMEOUT: Duration = Duration::from_secs(600);
@@ -28,8 +28,8 @@ pub struct PluginRunner<'a> {
     pub attachment: &'a Attachment,
     /// Absent once the namespace is gone.
     pub netns: Option<&'a Path>,
-    pub tracker: &'a Tracker,
-    pub status: &'a CallStatus,
+    pub helper_cgroup: &'a HelperCgroup,
+    pub status: &'a SubprocessStatus,
 }
 
 impl PluginRunner<'_> {
@@ -40,7 +40,7 @@ impl PluginRunner<'_> {
         previous: Option<&Value>,
         cancel: &CancellationToken,
     ) -> Result<Value, Failure> {
-        let call = Call { cancel: Some(cancel), ..self.prepare("ADD", plugin, previous, ADD_TIMEOUT)? };
+        let call = Subprocess { cancel: Some(cancel), ..self.prepare("ADD", plugin, previous, ADD_TIMEOUT)? };
         let stdout = run(call).await?;
         result::parse(&stdout, &self.attachment.network.version).map_err(|error| Failure { error, started: true })
     }
@@ -53,7 +53,7 @@ impl PluginRunner<'_> {
         cancel: &CancellationToken,
     ) -> Result<()> {
         let added = added.filter(|_| self.attachment.network.speaks_at_least("0.4.0"));
-        Ok(run(Call { cancel: Some(cancel), ..self.prepare("DEL", plugin, added, timeout)? }).await.map(drop)?)
+        Ok(run(Subprocess { cancel: Some(cancel), ..self.prepare("DEL", plugin, added, timeout)? }).await.map(drop)?)
     }
 
     fn prepare(
@@ -62,8 +62,8 @@ impl PluginRunner<'_> {
         plugin: &Plugin,
         previous: Option<&Value>,
         timeout: Duration,
-    ) -> Result<Call<'_>, Failure> {
-        let mut call = prepare(&self.attachment.network, verb, plugin, previous, self.tracker, timeout)
+    ) -> Result<Subprocess<'_>, Failure> {
+        let mut call = prepare(&self.attachment.network, verb, plugin, previous, self.helper_cgroup, timeout)
             .map_err(|error| Failure { error, started: false })?;
         call.program.env.extend([
             ("CNI_CONTAINERID", self.id.to_string().into()),
@@ -71,15 +71,15 @@ impl PluginRunner<'_> {
             ("CNI_IFNAME", INTERFACE.into()),
             ("CNI_ARGS", self.attachment.args.clone().into()),
         ]);
-        Ok(Call { status: Some(self.status), ..call })
+        Ok(Subprocess { status: Some(self.status), ..call })
     }
 }
 
 /// Asks the plugins whether they could take an ADD. Before 1.1.0 there is no way to ask.
-pub async fn status(network: &Network, tracker: &Tracker) -> Result<()> {
+pub async fn status(network: &Network, helper_cgroup: &HelperCgroup) -> Result<()> {
     for plugin in network.plugins.iter().filter(|_| network.speaks_at_least("1.1.0")) {
-        let answer = run(prepare(network, "STATUS", plugin, None, tracker, STATUS_TIMEOUT)?).await;
-        tracker.remove_without_killing().await?;
+        let answer = run(prepare(network, "STATUS", plugin, None, helper_cgroup, STATUS_TIMEOUT)?).await;
+        helper_cgroup.remove_without_killing().await?;
         answer.with_context(|| format!("CNI STATUS ({})", type_of(plugin)))?;
     }
     Ok(())
@@ -90,19 +90,19 @@ fn prepare<'a>(
     verb: &str,
     plugin: &Plugin,
     previous: Option<&Value>,
-    tracker: &'a Tracker,
+    helper_cgroup: &'a HelperCgroup,
     timeout: Duration,
-) -> Result<Call<'a>> {
+) -> Result<Subprocess<'a>> {
     let mut config = plugin.clone();
     config.insert("name".into(), network.name.clone().into());
     config.insert("cniVersion".into(), network.version.clone().into());
     config.extend(previous.map(|result| ("prevResult".into(), result.clone())));
     let mut program = Program::new::<&str>(network.program(type_of(plugin))?, []);
     program.env = vec![("CNI_COMMAND", verb.into()), ("CNI_PATH", std::env::join_paths(&network.bin_dirs)?)];
-    Ok(Call { input: serde_json::to_vec(&config)?, ..Call::new(program, tracker, timeout) })
+    Ok(Subprocess { input: serde_json::to_vec(&config)?, ..Subprocess::new(program, helper_cgroup, timeout) })
 }
 
-async fn run(call: Call<'_>) -> Result<Vec<u8>, Failure> {
+async fn run(call: Subprocess<'_>) -> Result<Vec<u8>, Failure> {
     let output = call.run().await?;
     match serde_json::from_slice::<Refusal>(&output.stdout) {
         Ok(Refusal { code, msg, details }) if output.code != 0 => {

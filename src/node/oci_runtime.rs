@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use crate::base::error::Result;
 use crate::base::text::excerpt;
-use crate::host::call::pending_bytes;
 use crate::host::cgroup::{Cgroups, Driver};
 use crate::host::process::Process;
 use crate::host::program::{find_on_path, find_program};
+use crate::host::subprocess::pending_bytes;
 use crate::monitor::kernel::Kernel;
 use crate::monitor::protocol::Runtime;
 use crate::{bail, ensure, format_err};

@@ -13,7 +13,7 @@ use crate::lifecycle::{CallerId, Cause, Request};
 
 pub enum Call {
     Sandbox(Request),
-    ResizeSandbox(Box<Resources>),
+    ResizeSandbox(Box<PodSize>),
     CreateContainer(Box<NewContainer>),
     Container(Id, Request),
     ResizeContainer(Id, Box<LinuxContainerResources>),
@@ -41,7 +41,7 @@ impl Call {
 
 /// The pod's size, as kubelet last told it. kubelet itself sets it on the pod's cgroup.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Resources {
+pub struct PodSize {
     pub overhead: Option<LinuxContainerResources>,
     pub resources: Option<LinuxContainerResources>,
 }

@@ -14,7 +14,7 @@ mod recover;
 mod requests;
 pub mod sandbox;
 
-pub use self::mailbox::Resources;
+pub use self::mailbox::PodSize;
 pub use self::recover::read_record;
 pub use self::requests::{Pods, Unwanted};
 pub use self::sandbox::Sandbox;

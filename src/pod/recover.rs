@@ -8,7 +8,7 @@ use super::machine::SandboxStep;
 use super::mailbox::Mailbox;
 use super::owner::Owner;
 use super::requests::Pods;
-use super::sandbox::{self, Intent, Isolation, Progress, Record, Stage, Stored};
+use super::sandbox::{self, Intent, Isolation, Record, RecordHeader, Stage, Stored};
 use crate::base::error::{Kind, Result};
 use crate::base::id::Id;
 use crate::container;
@@ -41,8 +41,15 @@ impl Pods {
             let found = containers.remove(&id).unwrap_or_default();
             let (mailbox, messages) = Mailbox::new();
             let others = self.all_sandboxes();
-            let (state, goal) =
-                sandbox::State::recover(&self.node, id, stored, isolation, found.unread, mailbox, others.iter());
+            let (state, goal) = sandbox::SandboxResources::recover(
+                &self.node,
+                id,
+                stored,
+                isolation,
+                found.unread,
+                mailbox,
+                others.iter(),
+            );
             let machine = Machine::recover(SandboxStep::Commit, goal);
             owners.push((self.adopt(state, machine, found.containers, true), messages));
         }
@@ -55,7 +62,7 @@ impl Pods {
                 false => Machine::recover(SandboxStep::ContainerRecords, Goal::Remove),
             };
             let (mailbox, messages) = Mailbox::new();
-            let state = sandbox::State::stand_in(&self.node, id, mailbox);
+            let state = sandbox::SandboxResources::stand_in(&self.node, id, mailbox);
             owners.push((self.adopt(state, machine, found.containers, has_sandbox), messages));
         }
         // Only now, so that a teardown knows of every other sandbox that needs its parent cgroup.
@@ -65,7 +72,7 @@ impl Pods {
 
     fn adopt(
         &self,
-        state: sandbox::State,
+        state: sandbox::SandboxResources,
         machine: Machine<SandboxStep>,
         containers: Vec<container::recover::Stored>,
         keeps_containers: bool,
@@ -99,7 +106,7 @@ impl Pods {
     /// gets a DEL.
     fn stand_in(&self, id: &Id) -> Result<(Isolation, Stored)> {
         let record = Record::stand_in(id, &self.node.boot_id);
-        let progress = Progress { stage: Stage::Stopped, started_plugins: usize::MAX, ..Progress::NEW };
+        let progress = RecordHeader { stage: Stage::Stopped, started_plugins: usize::MAX, ..RecordHeader::NEW };
         let isolation = Isolation::of(&record.config, record.kernel())?;
         let intent = Intent { sandbox: record, parent: sandbox::saved_claim(&self.node, id) };
         Ok((isolation, Contents { progress, intent, notes: Vec::new() }))

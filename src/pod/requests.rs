@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::admission::{Sibling, Verdict, admit};
 use super::index::Index;
-use super::mailbox::{Call, Mailbox, Outcome, Resources};
+use super::mailbox::{Call, Mailbox, Outcome, PodSize};
 use super::owner::Owner;
 use super::sandbox::{self, Isolation, Record, Sandbox};
 use crate::base::api::{ContainerConfig, LinuxContainerResources, PodSandboxConfig, PodSandboxMetadata};
@@ -166,8 +166,14 @@ impl Pods {
         let record = Record { boot_id, created_at, config, attachment, handler: handler.map(Box::new), labels };
         let (mailbox, messages) = Mailbox::new();
         let hidden = lock(&self.index.hidden);
-        let state =
-            sandbox::State::new(&self.node, id, record, isolation, mailbox, index.values().chain(hidden.values()));
+        let state = sandbox::SandboxResources::new(
+            &self.node,
+            id,
+            record,
+            isolation,
+            mailbox,
+            index.values().chain(hidden.values()),
+        );
         drop(hidden);
         let sandbox = state.sandbox.clone();
         let create = create(&sandbox);
@@ -185,7 +191,7 @@ impl Pods {
         self.ask(sandbox, Request::Remove).await.map(drop)
     }
 
-    pub async fn resize(&self, prefix: &str, resources: Resources) -> Result<()> {
+    pub async fn resize(&self, prefix: &str, resources: PodSize) -> Result<()> {
         let sandbox = self.sandbox(prefix)?;
         sandbox.ensure_ready()?;
         let outcome = sandbox.mailbox.call(Call::ResizeSandbox(Box::new(resources))).await?;

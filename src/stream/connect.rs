@@ -8,7 +8,7 @@ use tokio::net::{TcpSocket, TcpStream};
 
 use crate::base::error::{Context, Result};
 use crate::format_err;
-use crate::host::share;
+use crate::host::quota;
 use crate::pod::Sandbox;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,7 +31,7 @@ pub async fn connect(sandbox: Arc<Sandbox>, port: u16) -> Result<TcpStream> {
 /// IPv4, and failing that IPv6.
 async fn connect_to_loopback(sandbox: Arc<Sandbox>, port: u16) -> Result<TcpStream> {
     let make_sockets = move || sandbox.in_network(|| Ok((TcpSocket::new_v4()?, TcpSocket::new_v6().ok())));
-    let (v4, v6) = share::PORT_FORWARDS.run(make_sockets).await?;
+    let (v4, v6) = quota::PORT_FORWARDS.run(make_sockets).await?;
     match (v4.connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port))).await, v6) {
         (Err(error), Some(v6)) => {
             Ok(v6.connect(SocketAddr::from((Ipv6Addr::LOCALHOST, port))).await.map_err(|_| error)?)

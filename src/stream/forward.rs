@@ -20,7 +20,7 @@ use super::spdy::Headers;
 use super::{Connect, Forward};
 use crate::base::error::{Error, Result};
 use crate::base::text::printable;
-use crate::host::share::STREAM_FILES;
+use crate::host::quota::STREAM_FILES;
 use crate::{bail, ensure, format_err};
 
 pub async fn serve(

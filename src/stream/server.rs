@@ -27,7 +27,7 @@ use super::tokens::Tokens;
 use super::{Request, Work, command, forward, link};
 use crate::base::error::{Context, Result};
 use crate::format_err;
-use crate::host::share::{FileReservation, STREAM_FILES};
+use crate::host::quota::{FileReservation, STREAM_FILES};
 
 pub struct Server {
     address: SocketAddr,

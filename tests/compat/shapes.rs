@@ -63,7 +63,7 @@ fn a_containers_progress_notes_and_cgroups_keep_their_shapes() {
     survive::<Progress>(endings.map(|ending| json!({"exited": {"started_at": 1, "finished_at": 2, "ending": ending}})));
     survive::<Progress>([json!("creating"), json!("created"), json!("launched"), json!({"running": run()})]);
     survive::<ContainerNote>([json!({"message": "why"})]);
-    survive::<Leaf>([json!({"driver": "systemd", "path": "a.slice/b.scope"})]);
+    survive::<ContainerCgroup>([json!({"driver": "systemd", "path": "a.slice/b.scope"})]);
     survive::<Parent>([json!({"driver": "systemd", "path": "a.slice", "foreign_depth": {"/sys/fs/cgroup": 1}})]);
 }
 
@@ -71,7 +71,7 @@ fn a_containers_progress_notes_and_cgroups_keep_their_shapes() {
 fn orders_and_reports_keep_their_shapes() {
     let runtime = json!({"path": "/usr/bin/crun", "root": "/run/belay/oci", "systemd": true});
     let namespaces = json!(["Net", "Ipc", "Uts", "User", "Pid"]);
-    survive::<Order>([
+    survive::<Job>([
         json!({"Container": {
             "id": ID, "runtime": runtime, "bundle": "/b", "record": "/r", "log": "/l", "cgroup": "/c", "oom_counter": "/o",
             "stdio": {"tty": true, "stdin": true, "stdin_once": true},

@@ -63,11 +63,12 @@ fn pods_of_format_1_that_run_have_exited_or_await_a_del_lose_nothing() {
         del.open();
         eventually(async || (node.cni.leases().len() == 1).then_some(()).context("the DEL is still pending")).await?;
         belay.sweep().await?;
-        // The baseline is the earlier release's, whose daemon had other descriptors and whose store had two folders less.
-        let is_new_folder = |name: &str| name.ends_with("/images/downloads") || name.ends_with("/images/pulls");
+        // The baseline is the earlier release's, whose daemon had other descriptors and whose store had two directories
+        // less.
+        let is_new_directory = |name: &str| name.ends_with("/images/downloads") || name.ends_with("/images/pulls");
         eventually(async || {
             let left = belay.census().await?.beyond(&belay.baseline);
-            let left = left.keep(|kind, name| kind != Kind::Descriptor && !is_new_folder(name));
+            let left = left.keep(|kind, name| kind != Kind::Descriptor && !is_new_directory(name));
             ensure!(left.is_empty(), "{left}");
             Ok(())
         })

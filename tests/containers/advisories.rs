@@ -6,7 +6,7 @@ use belay_lab::api::NamespaceMode;
 use belay_lab::inspect::processes_of;
 use belay_lab::prelude::*;
 
-use crate::boundary::{assert_untouched, canary_folder};
+use crate::boundary::{assert_untouched, canary_directory};
 use crate::rig::{Rig, idle, in_user_namespace, monitor_of, script, spec_of};
 
 with_each_runtime!(
@@ -17,9 +17,9 @@ with_each_runtime!(
 with_each_runtime!(gated: no_program_of_the_nodes_can_be_written_through_proc);
 
 async fn no_descriptor_of_the_nodes_reaches_a_container(rig: &mut Rig<'_>) -> Result<()> {
-    let node = canary_folder(rig).await?;
+    let node = canary_directory(rig).await?;
     let pod = rig.pod().await?;
-    // The last is the folder that `ls` is reading.
+    // The last is the directory that `ls` is reading.
     let list = ["ls", "/proc/self/fd"];
     assert_eq!(pod.output(&idle("app").command(&list)).await?, "0\n1\n2\n3");
     assert_eq!(rig.exec_sync(&pod.launch(&idle("app")).await?, &list, 0).await?.stdout, b"0\n1\n2\n3\n");
@@ -37,7 +37,7 @@ async fn no_descriptor_of_the_nodes_reaches_a_container(rig: &mut Rig<'_>) -> Re
 }
 
 async fn a_link_in_a_shared_volume_leads_no_mount_to_the_node(rig: &mut Rig<'_>) -> Result<()> {
-    let node = canary_folder(rig).await?;
+    let node = canary_directory(rig).await?;
     let image = rig.install("app", &Image::busybox()?.set("Volumes", json!({"/shared/link/made": {}}))).await?;
     let shared = rig.node.dir.join("shared");
     let pod = rig.pod().await?;

@@ -18,20 +18,20 @@ with_each_runtime!(
     a_user_namespaces_root_cannot_change_what_the_runtime_reads,
 );
 
-/// A folder of the node's, with the files `canary` and `ptmx`.
-pub async fn canary_folder(rig: &mut Rig<'_>) -> Result<PathBuf> {
+/// A directory of the node's, with the files `canary` and `ptmx`.
+pub async fn canary_directory(rig: &mut Rig<'_>) -> Result<PathBuf> {
     rig.volume("echo alive | tee canary ptmx").await
 }
 
-pub async fn assert_untouched(folder: &Path) -> Result<()> {
-    assert_eq!(sh(format!("cd {}; echo * $(cat canary ptmx)", folder.display())).await?, "canary ptmx alive alive");
+pub async fn assert_untouched(directory: &Path) -> Result<()> {
+    assert_eq!(sh(format!("cd {}; echo * $(cat canary ptmx)", directory.display())).await?, "canary ptmx alive alive");
     Ok(())
 }
 
 async fn a_link_in_shared_memory_leads_no_volume_to_the_node(rig: &mut Rig<'_>) -> Result<()> {
-    let node = canary_folder(rig).await?;
-    let folders = Layer::of(["dev/shm", "dev/shm/d", "dev/shm/d/x"].map(Entry::dir));
-    let image = Image::busybox()?.layer(folders).set("Volumes", json!({"/dev/shm/d/x": {}}));
+    let node = canary_directory(rig).await?;
+    let directories = Layer::of(["dev/shm", "dev/shm/d", "dev/shm/d/x"].map(Entry::dir));
+    let image = Image::busybox()?.layer(directories).set("Volumes", json!({"/dev/shm/d/x": {}}));
     let image = rig.install("app", &image).await?;
     let pod = rig.pod().await?;
     let search = container("app", &image)
@@ -52,7 +52,7 @@ async fn a_link_in_shared_memory_leads_no_volume_to_the_node(rig: &mut Rig<'_>) 
 }
 
 async fn an_images_links_make_the_runtime_touch_nothing_of_the_nodes(rig: &mut Rig<'_>) -> Result<()> {
-    let node = canary_folder(rig).await?;
+    let node = canary_directory(rig).await?;
     let target = node.to_string_lossy();
     let linked = |names: &[&str]| {
         Ok::<_, anyhow::Error>(
@@ -170,7 +170,7 @@ async fn a_user_namespaces_root_cannot_change_what_the_runtime_reads(rig: &mut R
 }
 
 #[test]
-fn writing_to_the_pods_shared_files_cannot_fill_the_state_folder() {
+fn writing_to_the_pods_shared_files_cannot_fill_the_state_directory() {
     crate::rig::test("crun", false, async |rig| {
         let pod = rig.pod().await?;
         let fill = "dd if=/dev/zero of=/etc/hostname bs=1M count=8 2>&1 | grep -c 'No space'";
@@ -184,7 +184,7 @@ fn writing_to_the_pods_shared_files_cannot_fill_the_state_folder() {
 #[test]
 fn a_link_or_a_device_at_a_logs_path_is_not_opened() {
     crate::rig::test("crun", false, async |rig| {
-        let node = canary_folder(rig).await?;
+        let node = canary_directory(rig).await?;
         let pod = rig.pod().await?;
         let id = pod.launch(&idle("rotated")).await?;
         let plant = format!(

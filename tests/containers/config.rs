@@ -1,4 +1,4 @@
-//! Command, environment, working folder, stdio and the pod's own files.
+//! Command, environment, working directory, stdio and the pod's own files.
 
 use belay_lab::prelude::*;
 use belay_lab::request::owned;
@@ -7,7 +7,7 @@ use crate::rig::{Rig, idle, script};
 
 with_each_runtime!(
     command_and_args_replace_the_images_entrypoint_and_cmd,
-    the_environment_and_working_folder_override_the_images,
+    the_environment_and_working_directory_override_the_images,
     stdin_and_a_terminal_are_there_only_when_asked_for,
     the_pods_name_dns_and_shared_memory_reach_each_container,
     each_container_writes_to_a_layer_of_its_own,
@@ -30,7 +30,7 @@ async fn command_and_args_replace_the_images_entrypoint_and_cmd(rig: &mut Rig<'_
     Ok(())
 }
 
-async fn the_environment_and_working_folder_override_the_images(rig: &mut Rig<'_>) -> Result<()> {
+async fn the_environment_and_working_directory_override_the_images(rig: &mut Rig<'_>) -> Result<()> {
     let image = Image::busybox()?.set("Env", json!(["A=image", "B=image"])).set("WorkingDir", "/var/www");
     // Next.js binds to the address that its image gives here.
     let server = rig.install("server", &Image::busybox()?.set("Env", json!(["HOSTNAME=0.0.0.0"]))).await?;

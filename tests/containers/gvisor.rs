@@ -193,7 +193,7 @@ async fn a_runsc_that_hangs_in_delete_does_not_keep_a_dead_pods_address(rig: &mu
     let web = rig.pod_of(pod("web")).await?;
     web.launch(&idle("app")).await?;
     // As with a hung call, but without its timeout.
-    let mut delete = rig.node.failpoints.hold("container.release-launch:before");
+    let mut delete = rig.node.failpoints.hold("container.release-launch-record:before");
     let stop = rig.stop(&web.id);
     delete.reached().await?;
     eventually(async || rig.node.cni.leases().is_empty().then_some(()).context("the address is held")).await?;

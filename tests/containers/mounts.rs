@@ -8,7 +8,7 @@ use belay_lab::request::image_spec;
 use crate::rig::{Rig, idle, script};
 
 with_each_runtime!(
-    folders_files_and_links_are_mounted_parents_first,
+    directories_files_and_links_are_mounted_parents_first,
     read_only_stops_at_a_submount_unless_it_is_recursive,
     mounts_propagate_only_in_the_directions_asked_for,
     mounts_inside_a_bidirectional_one_never_reach_the_node,
@@ -23,7 +23,7 @@ fn last_mount(config: ContainerConfig, change: impl FnOnce(&mut Mount)) -> Conta
     config.with(|config| change(config.mounts.last_mut().expect("a mount")))
 }
 
-async fn folders_files_and_links_are_mounted_parents_first(rig: &mut Rig<'_>) -> Result<()> {
+async fn directories_files_and_links_are_mounted_parents_first(rig: &mut Rig<'_>) -> Result<()> {
     let dir =
         rig.volume("mkdir outer 'in, ner:'; echo inner > 'in, ner:/a'; echo file > file; ln -s file link").await?;
     let config = script("cat /data/sub/a /etc/resolv.conf /var/run/linked; echo back > /data/written; touch /fresh/x")
@@ -84,7 +84,7 @@ fn bidirectional(config: ContainerConfig, host_path: impl AsRef<std::path::Path>
     last_mount(config.mount(host_path, at), |mount| mount.set_propagation(MountPropagation::PropagationBidirectional))
 }
 
-/// The node's mounts, less those in belay's own folder.
+/// The node's mounts, less those in belay's own directory.
 fn node_mounts(rig: &Rig<'_>) -> Result<Vec<std::path::PathBuf>> {
     Ok(mount_points()?.into_iter().filter(|mount| !mount.starts_with(&rig.belay.state)).collect())
 }

@@ -188,7 +188,7 @@ async fn crash_loops_leave_no_cgroup_and_spare_the_callers_parent(rig: &mut Rig<
     let pod = rig.pod().await?;
     pod.output(&script("true")).await?;
     rig.remove(&pod.id).await?;
-    assert_eq!(cgroup::folders(&parent).len(), cgroup::hierarchies().len());
+    assert_eq!(cgroup::directories(&parent).len(), cgroup::hierarchies().len());
     cgroup::remove(parent.split('/').nth(1).context("a top")?)
 }
 

@@ -128,7 +128,7 @@ async fn an_exited_container_is_counted_until_it_is_removed_and_at_once_after_a_
 }
 
 #[test]
-fn a_folder_that_keeps_being_renamed_is_counted_and_mounts_are_not() {
+fn a_directory_that_keeps_being_renamed_is_counted_and_mounts_are_not() {
     crate::rig::test("crun", false, async |rig| {
         let pod = rig.pod().await?;
         let fill =
@@ -137,7 +137,7 @@ fn a_folder_that_keeps_being_renamed_is_counted_and_mounts_are_not() {
         let root = belay_lab::inspect::root_of(&id)?;
         let upper = rig.belay.root.join(format!("containers/{id}/upper"));
         let in_upper = async |script: &str| sh(format!("cd {}; {script}", upper.display())).await;
-        // Faster than a shell could, and through the container's own root. It ends when the folder is gone.
+        // Faster than a shell could, and through the container's own root. It ends when the directory is gone.
         let renamer = std::thread::spawn(move || {
             let names = ["x/a", "x/b", "y/b", "x/a"].map(|name| root.join(name));
             names

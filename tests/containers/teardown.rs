@@ -97,7 +97,7 @@ fn the_address_is_released_once_the_processes_are_dead() {
         let mut start = rig.node.oci.hold("start:before");
         let _starting = rig.start_container(&pod.create(&idle("starting")).await?);
         start.reached().await?;
-        let mut delete = rig.node.failpoints.hold("container.release-runtime:before");
+        let mut delete = rig.node.failpoints.hold("container.release-oci-state:before");
         let stop = rig.stop(&pod.id);
         for _ in 0..2 {
             assert!(processes_of(&delete.reached().await?.subject).is_empty());

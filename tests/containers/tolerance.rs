@@ -12,7 +12,7 @@ with_each_runtime!(
     the_pods_shared_memory_survives_the_nodes_dev,
     odd_devices_signals_and_mounts_run,
     a_mount_goes_where_the_images_links_lead,
-    a_pod_with_the_first_releases_folder_takes_new_containers,
+    a_pod_with_the_first_releases_directory_takes_new_containers,
 );
 
 async fn a_variable_that_is_not_utf8_arrives_with_replacement_characters(rig: &mut Rig<'_>) -> Result<()> {
@@ -97,11 +97,11 @@ async fn a_mount_goes_where_the_images_links_lead(rig: &mut Rig<'_>) -> Result<(
     Ok(())
 }
 
-async fn a_pod_with_the_first_releases_folder_takes_new_containers(rig: &mut Rig<'_>) -> Result<()> {
+async fn a_pod_with_the_first_releases_directory_takes_new_containers(rig: &mut Rig<'_>) -> Result<()> {
     let mut pods = Vec::new();
     for (config, root) in [(pod("plain"), 0), (in_user_namespace(pod("mapped")), 100_000)] {
         let pod = rig.pod_of(config).await?;
-        // That release kept the shared files in the folder itself, which belonged to the pod's root.
+        // That release kept the shared files in the directory itself, which belonged to the pod's root.
         let dir = rig.belay.state.join("pods").join(&pod.id);
         let files = "cp -p --remove-destination etc/* .; umount etc; rmdir etc";
         sh(format!("cd {}; {files}; chown {root}:{root} .; chmod 700 .", dir.display())).await?;

@@ -39,29 +39,33 @@ fn no_link_carries_an_owner_a_mode_or_a_file_to_the_node() {
         let outside = node.dir.join("outside");
         fs::create_dir(&outside)?;
         fs::write(outside.join("canary"), "alive")?;
-        let folder = outside.to_str().unwrap();
+        let directory = outside.to_str().unwrap();
         let canary = format!("{}/canary", outside.display());
-        let listing = async || sh(format!("cd {folder}; stat -c '%n %a %u %h %s %Y %Z' . *")).await;
+        let listing = async || sh(format!("cd {directory}; stat -c '%n %a %u %h %s %Y %Z' . *")).await;
         let before = listing().await?;
         let hostile = |entry: Entry| entry.mode(0o4777).owner(7, 7).xattr("security.note", "x");
         let (belay, registry) = start(node).await?;
         let layers = [
             vec![hostile(Entry::symlink("s", &canary)), hostile(Entry::hard_link("h", "s"))],
             vec![Entry::symlink("s", &canary), hostile(Entry::new(EntryType::Fifo, "s"))],
-            // The folder has been used, and is then swapped for a link.
+            // The directory has been used, and is then swapped for a link.
             vec![
                 Entry::dir("d"),
                 Entry::file("d/a", ""),
-                Entry::symlink("d", folder),
+                Entry::symlink("d", directory),
                 hostile(Entry::file("d/canary", "")),
             ],
-            vec![Entry::file("d/e/a", ""), Entry::symlink("d/e/../e", folder), hostile(Entry::file("d/e/canary", ""))],
+            vec![
+                Entry::file("d/e/a", ""),
+                Entry::symlink("d/e/../e", directory),
+                hostile(Entry::file("d/e/canary", "")),
+            ],
         ];
         for entries in layers {
             belay.pull(&registry.push("app", &Image::of([Layer::of(entries)]).build())).await?;
         }
-        // A link in a lower layer, which the upper one uses as a folder.
-        let stacked = [Layer::of([Entry::symlink("d", folder)]), Layer::of([hostile(Entry::file("d/canary", ""))])];
+        // A link in a lower layer, which the upper one uses as a directory.
+        let stacked = [Layer::of([Entry::symlink("d", directory)]), Layer::of([hostile(Entry::file("d/canary", ""))])];
         belay.pull(&registry.push("app", &Image::of(stacked).build())).await?;
         assert_eq!(listing().await?, before);
         Ok(())
@@ -156,8 +160,8 @@ fn the_set_id_programs_of_layers_are_out_of_other_users_reach() {
             Entry::file("su", "").mode(0o4755),
         ]);
         belay.pull(&registry.push("app", &Image::of([layer]).build())).await?;
-        for folder in ["layers", "scratch", "records"] {
-            assert_eq!(belay.root.join("images").join(folder).metadata()?.permissions().mode() & 0o777, 0o700);
+        for directory in ["layers", "scratch", "records"] {
+            assert_eq!(belay.root.join("images").join(directory).metadata()?.permissions().mode() & 0o777, 0o700);
         }
         Ok(())
     })
@@ -258,9 +262,9 @@ fn one_path_is_followed_through_nested_indexes_and_only_so_far() {
     })
 }
 
-/// CVE-2026-95838. If each whiteout walked its folder, this would take 40 million steps.
+/// CVE-2026-95838. If each whiteout walked its directory, this would take 40 million steps.
 #[test]
-fn repeated_opaque_whiteouts_do_not_walk_their_folder() {
+fn repeated_opaque_whiteouts_do_not_walk_their_directory() {
     on_node(async |node| {
         let (belay, registry) = start(node).await?;
         let files = (0..2000).map(|index| Entry::file(&format!("d/{index}"), ""));

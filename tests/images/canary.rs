@@ -1,4 +1,4 @@
-//! The check that a layer stays in its folder, for the property tests and the fuzzer.
+//! The check that a layer stays in its directory, for the property tests and the fuzzer.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -7,7 +7,7 @@ use std::path::Path;
 use belay::testing::parsers;
 use belay_lab::image::{Entry, EntryType, Layer};
 
-/// Each entry is a kind (0 to 6), a path and a target, in which `OUT` stands for a folder outside the layer.
+/// Each entry is a kind (0 to 6), a path and a target, in which `OUT` stands for a directory outside the layer.
 pub fn archive(entries: &[(u8, String, String)], outside: &Path) -> Vec<u8> {
     let entry = |(kind, path, target): &(u8, String, String)| {
         let target = target.replace("OUT", outside.to_str().unwrap());

@@ -86,8 +86,8 @@ fn what_skopeo_writes_is_imported_and_runs() {
             belay.sweep().await?;
             belay.remove_image("app:1").await?;
         }
-        let folder = belay.tool(&format!("import {dir}/oci")).await.unwrap_err().to_string();
-        assert!(folder.contains("is a folder") && folder.contains("tar -C"), "{folder}");
+        let directory = belay.tool(&format!("import {dir}/oci")).await.unwrap_err().to_string();
+        assert!(directory.contains("is a directory") && directory.contains("tar -C"), "{directory}");
         Ok(())
     })
 }

@@ -12,8 +12,8 @@ fn numbered(index: usize, size: usize) -> Artifact {
     Image::of((0..4).map(layer)).build()
 }
 
-fn count(belay: &Daemon, folder: &str) -> Result<usize> {
-    Ok(std::fs::read_dir(format!("/proc/{}/{folder}", belay.pid()))?.count())
+fn count(belay: &Daemon, directory: &str) -> Result<usize> {
+    Ok(std::fs::read_dir(format!("/proc/{}/{directory}", belay.pid()))?.count())
 }
 
 /// In MiB, without mapped files.

@@ -54,9 +54,9 @@ async fn run(belay: &Cri, image: &str) -> Result<String> {
     belay.launch(&belay.run(&pod).await?, &pod, &container("viewer", image)).await
 }
 
-/// The names in one of the store's folders.
-fn stored(belay: &Daemon, folder: &str) -> Result<Vec<String>> {
-    let entries = belay.root.join("images").join(folder).read_dir()?;
+/// The names in one of the store's directories.
+fn stored(belay: &Daemon, directory: &str) -> Result<Vec<String>> {
+    let entries = belay.root.join("images").join(directory).read_dir()?;
     entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 

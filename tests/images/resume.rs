@@ -57,7 +57,7 @@ async fn until_kept(belay: &Daemon, names: &[&str]) -> Result<()> {
         ensure!(pulls.iter().map(|pull| &pull["image"]).eq(names), "{pulls:#?}");
         let counts =
             [stored(belay, "pulls")?.len(), stored(belay, "downloads")?.len(), stored(belay, "scratch")?.len()];
-        ensure!(counts == [names.len(), names.len(), 0], "{counts:?} records, downloads and scratch folders");
+        ensure!(counts == [names.len(), names.len(), 0], "{counts:?} records, downloads and scratch directories");
         Ok(())
     })
     .await

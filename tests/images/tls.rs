@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::{small, start};
 
-/// Runs a recipe in the config folder of `shop.test`, whose name leads to loopback. `$SAN` names that host.
+/// Runs a recipe in the config directory of `shop.test`, whose name leads to loopback. `$SAN` names that host.
 async fn make(node: &Node, recipe: &str) -> Result<PathBuf> {
     let dir = node.configure_registry("shop.test", "")?;
     let hosts = node.dir.join("hosts");
@@ -206,7 +206,7 @@ fn dockers_layout_counts_beside_an_empty_hosts_file_and_a_key_may_be_in_its_cert
     on_node(async |node| {
         let (belay, registry) = start(node).await?;
         registry.push("app", &small(&["a"]));
-        let recipe = r#"issue server ca "$EC" $SAN; cp ca.crt clients.crt; mkdir folder.crt
+        let recipe = r#"issue server ca "$EC" $SAN; cp ca.crt clients.crt; mkdir directory.crt
             issue me ca "$EC" basicConstraints=CA:FALSE; cat me.crt me.key >both.cert"#;
         serve_tls(&registry, &make(node, recipe).await?, 443).await?;
         belay.pull("shop.test/app").await?;

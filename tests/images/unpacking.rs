@@ -66,7 +66,7 @@ fn owners_modes_times_links_devices_and_xattrs_are_kept() {
 }
 
 #[test]
-fn whiteouts_and_opaque_folders_hide_only_the_layers_below() {
+fn whiteouts_and_opaque_directories_hide_only_the_layers_below() {
     on_node(async |node| {
         let lower = files(&["t/file", "t/tree/a", "t/kept", "t/opaque/old", "t/early/old", "t/late/old", "t/same"]);
         let upper = files(&[
@@ -107,7 +107,7 @@ fn an_archives_own_overlay_attributes_have_no_effect() {
 }
 
 #[test]
-fn a_folder_that_a_layer_uses_without_listing_it_stays_as_it_was() {
+fn a_directory_that_a_layer_uses_without_listing_it_stays_as_it_was() {
     on_node(async |node| {
         let lower =
             Layer::of([Entry::dir("a").owner(1, 2), Entry::dir("a/b").mode(0o700).owner(33, 33), Entry::dir("c")]);

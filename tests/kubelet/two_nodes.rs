@@ -24,7 +24,7 @@ const REPLICAS: usize = 6;
 fn a_rollout_scaled_to_zero_over_a_hung_plugin_leaves_nothing() {
     on_node(async |node| match std::env::var_os(FIRST_NODE) {
         None => be_the_first_node(node).await,
-        Some(folder) => be_the_second_node(node, &PathBuf::from(folder)).await,
+        Some(directory) => be_the_second_node(node, &PathBuf::from(directory)).await,
     });
 }
 
@@ -101,17 +101,17 @@ async fn no_pod_is_left(stage: &Stage<'_>) -> Result<()> {
 
 /// Returns the node's process, and a line on which each side sends a byte when the other may go on.
 async fn start_second_node(stage: &Stage<'_>) -> Result<(Child, UnixStream)> {
-    let folder = &stage.node.dir;
-    stage.cluster.pki.issue_for_node(NAME).await?.write_kubeconfig(&folder.join("second.conf"), SERVER)?;
-    std::fs::copy(stage.cluster.pki.authority(), folder.join("ca.crt"))?;
-    let listener = UnixListener::bind(folder.join("second.sock"))?;
+    let directory = &stage.node.dir;
+    stage.cluster.pki.issue_for_node(NAME).await?.write_kubeconfig(&directory.join("second.conf"), SERVER)?;
+    std::fs::copy(stage.cluster.pki.authority(), directory.join("ca.crt"))?;
+    let listener = UnixListener::bind(directory.join("second.sock"))?;
     let log = File::create(stage.node.log_path("second-node"))?;
     let test = std::thread::current().name().context("a test's thread bears its name")?.to_owned();
     // The second node cannot see the first one's processes, so it is handed the network namespace.
     let child = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/hack/in-node"))
         .arg(std::env::current_exe()?)
         .args(["--exact", &test, "--nocapture"])
-        .env(FIRST_NODE, folder)
+        .env(FIRST_NODE, directory)
         .stdin(File::open("/proc/self/ns/net")?)
         .stdout(log.try_clone()?)
         .stderr(log)

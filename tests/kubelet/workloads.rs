@@ -85,19 +85,19 @@ async fn probes(stage: &Stage<'_>) -> Result<()> {
 }
 
 async fn lifecycle_hooks(stage: &Stage<'_>) -> Result<()> {
-    let folder = stage.node.dir.join("hooks");
+    let directory = stage.node.dir.join("hooks");
     let hook = |name| json!({"exec": {"command": ["sh", "-c", format!("echo {name} >>/out/order")]}});
     let manifest = stage
         .pod("hooks")
         .serving("trap 'echo TERM >>/out/order; exit 0' TERM; touch /out/trapped")
-        .spec(json!({"volumes": [{"name": "out", "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}]}))
+        .spec(json!({"volumes": [{"name": "out", "hostPath": {"path": directory, "type": "DirectoryOrCreate"}}]}))
         .main(json!({"volumeMounts": [{"name": "out", "mountPath": "/out"}]}))
         .main(json!({"lifecycle": {"postStart": hook("postStart"), "preStop": hook("preStop")}}));
     let pod = stage.run(manifest).await?;
-    eventually(async || Ok(fs::metadata(folder.join("trapped"))?)).await?;
+    eventually(async || Ok(fs::metadata(directory.join("trapped"))?)).await?;
     pod.delete().await?;
     pod.gone().await?;
-    same(fs::read_to_string(folder.join("order"))?, "postStart\npreStop\nTERM\n")
+    same(fs::read_to_string(directory.join("order"))?, "postStart\npreStop\nTERM\n")
 }
 
 pub async fn crash_loop(stage: &Stage<'_>) -> Result<()> {

@@ -43,7 +43,7 @@ impl Container {
             (verb, step),
             (_, Step::AppArmor | Step::Volumes)
                 | (Verb::Release, Step::HostPaths | Step::Spec | Step::Commit)
-                | (Verb::Acquire, Step::Cgroup | Step::Runtime | Step::Monitor)
+                | (Verb::Acquire, Step::Cgroup | Step::OciState | Step::Monitor)
         )
     }
 
@@ -52,9 +52,9 @@ impl Container {
             (Verb::Acquire, Step::Record) => self.record = Some(Progress::Creating),
             (Verb::Acquire, Step::Layer | Step::Rootfs) => drop(self.host.insert(step)),
             (Verb::Acquire, Step::Commit) => self.record = self.record.and(Some(Progress::Created)),
-            (Verb::Acquire, Step::Launch) => self.record = self.record.and(Some(Progress::Launched)),
+            (Verb::Acquire, Step::LaunchRecord) => self.record = self.record.and(Some(Progress::Launched)),
             (Verb::Acquire, Step::Process) => {
-                self.host.extend([Step::Cgroup, Step::Runtime]);
+                self.host.extend([Step::Cgroup, Step::OciState]);
                 self.record = self.record.and(Some(Progress::Running));
                 self.process_lives = true;
                 self.monitor_lives = true;
@@ -64,7 +64,7 @@ impl Container {
             (Verb::Release, Step::Process) if self.status == Progress::Running => self.end_process(),
             (Verb::Release, Step::Process) => self.process_lives = false,
             (Verb::Release, Step::Monitor) => self.monitor_lives = false,
-            (Verb::Release, Step::Launch) => {
+            (Verb::Release, Step::LaunchRecord) => {
                 self.process_lives = false;
                 if self.status != Progress::Creating && !matches!(self.status, Progress::Exited { .. }) {
                     self.read_exit();

@@ -231,7 +231,7 @@ impl Pod {
     }
 
     fn is_killing(&self) -> bool {
-        self.runner.step() == Some((Verb::Release, SandboxStep::Processes))
+        self.runner.step() == Some((Verb::Release, SandboxStep::ContainerProcesses))
     }
 
     fn may_have_processes(&self) -> bool {

@@ -96,7 +96,7 @@ fn beside_a_daemon_the_settings_that_count_are_its_own() {
     on_node(async |node| {
         const DOCTOR: &str = "belay doctor --pods 10";
         let wrapper = node.wrap_oci_runtime("runc")?;
-        let path = format!("{}:{}", wrapper.parent().context("no folder")?.display(), std::env::var("PATH")?);
+        let path = format!("{}:{}", wrapper.parent().context("no directory")?.display(), std::env::var("PATH")?);
         let _belay = node.launcher().env("PATH", path).oci_runtime("runc").start().await?;
         let conf_file = node.cni.conf_file().display().to_string();
         let runtime = wrapper.display().to_string();

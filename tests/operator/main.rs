@@ -27,7 +27,7 @@ struct Said {
 async fn typed(line: impl AsRef<str>) -> Result<Said> {
     let line = line.as_ref();
     let binary = belay_binary();
-    let path = format!("{}:{}", binary.parent().context("no folder")?.display(), std::env::var("PATH")?);
+    let path = format!("{}:{}", binary.parent().context("no directory")?.display(), std::env::var("PATH")?);
     let mut shell = tokio::process::Command::new("bash");
     shell.args(["-o", "pipefail", "-ec", line]).env("PATH", path).stdin(Stdio::null()).kill_on_drop(true);
     let output = bounded(line, shell.output()).await??;

@@ -16,8 +16,8 @@ const PIECES: &[&str] =
     &["", "0", "-1", "99999999999999999999", "a", "/", "..", "\\u0000", "\"", "null", "[]", "{}", "\n"];
 
 fn damage_the_seeds(target: &str, check: fn(&[u8]) -> bool) {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds").join(target);
-    let seeds: Vec<_> = folder.read_dir().unwrap().map(|entry| fs::read(entry.unwrap().path()).unwrap()).collect();
+    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds").join(target);
+    let seeds: Vec<_> = directory.read_dir().unwrap().map(|entry| fs::read(entry.unwrap().path()).unwrap()).collect();
     let seeds = std::collections::BinaryHeap::from(seeds).into_sorted_vec();
     assert!(seeds.iter().all(|seed| check(seed)), "a seed of {target} is no longer accepted");
 

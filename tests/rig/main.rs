@@ -56,7 +56,7 @@ async fn a_node_is_gone_after_its_script_is_killed() -> Result<()> {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/hack/in-node"));
     let mut node = command.args(["sh", "-ec", script]).stdout(Stdio::piped()).spawn()?;
     let scratch = PathBuf::from(BufReader::new(node.stdout.take().unwrap()).lines().next().context("no output")??);
-    let name = scratch.file_name().context("no scratch folder")?;
+    let name = scratch.file_name().context("no scratch directory")?;
     let left = || -> Vec<PathBuf> {
         let cgroups = belay_lab::cgroup::all().into_iter().filter(|dir| dir.ends_with(name));
         cgroups.chain([scratch.clone()]).filter(|path| Path::exists(path)).collect()

@@ -12,10 +12,10 @@ async fn a_missing_parent_is_made_and_goes_with_the_last_sandbox(node: &Node) ->
     let first = belay.run(&pod("first").host_network().cgroup_parent(&parent)).await?;
     let second = belay.run(&pod("second").host_network().cgroup_parent(&parent)).await?;
     belay.remove(&first).await?;
-    assert!(!cgroup::folders(&parent).is_empty());
+    assert!(!cgroup::directories(&parent).is_empty());
     belay.crash().await?;
     belay.remove(&second).await?;
-    assert!(cgroup::folders(&parent).is_empty());
+    assert!(cgroup::directories(&parent).is_empty());
     belay.clean().await
 }
 
@@ -25,7 +25,7 @@ async fn the_callers_parent_is_left_alone(node: &Node) -> Result<()> {
     let belay = node.belay().await?;
     belay.run(&pod("web").host_network().shared_pid()).await?;
     belay.sweep_clean().await?;
-    assert_eq!(cgroup::folders(&cgroup::parent("web")).len(), cgroup::hierarchies().len());
+    assert_eq!(cgroup::directories(&cgroup::parent("web")).len(), cgroup::hierarchies().len());
     Ok(())
 }
 
@@ -38,7 +38,7 @@ async fn a_parent_that_vanishes_aborts_the_create_and_is_not_brought_back(node: 
     cgroup::remove(&parent)?;
     hung.gate.open();
     hung.run.await.refused(Code::Aborted, &["shop/web", "cgroup"])?;
-    assert!(listed(&belay).await?.is_empty() && cgroup::folders(&parent).is_empty());
+    assert!(listed(&belay).await?.is_empty() && cgroup::directories(&parent).is_empty());
     cgroup::create(&parent)?;
     belay.clean().await
 }

@@ -28,9 +28,9 @@ fn without_a_config_only_host_network_pods_start_until_one_arrives() {
     on_node(async |node| {
         fs::remove_dir_all(&node.cni.conf_dir)?;
         let belay = node.belay().await?;
-        let folder = node.cni.conf_dir.to_string_lossy();
-        network_is(&belay, false, &[&folder]).await?;
-        belay.run(&pod("web")).await.failed(&["shop/web", &folder])?;
+        let directory = node.cni.conf_dir.to_string_lossy();
+        network_is(&belay, false, &[&directory]).await?;
+        belay.run(&pod("web")).await.failed(&["shop/web", &directory])?;
         assert!(listed(&belay).await?.is_empty());
         belay.clean().await?;
         belay.run(&pod("installer").host_network()).await?;
@@ -47,7 +47,7 @@ fn without_a_config_only_host_network_pods_start_until_one_arrives() {
 fn either_shape_works_under_any_suffix_and_clutter_is_ignored() {
     on_node(async |node| {
         let dir = &node.cni.conf_dir;
-        fs::create_dir(dir.join("00-folder.conflist"))?;
+        fs::create_dir(dir.join("00-directory.conflist"))?;
         for clutter in ["00-old.conflist.bak", "00-new.conf.tmp", "00-README"] {
             fs::write(dir.join(clutter), "not JSON")?;
         }

@@ -1,4 +1,4 @@
-//! What in the folder of static pods counts as proof, with the test in kubelet's place.
+//! What in the directory of static pods counts as proof, with the test in kubelet's place.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -71,7 +71,7 @@ fn nothing_else_does() {
             creates.push(hung_static_pod(node, &belay, name).await?);
             sh(format!("cd {STATIC_PODS}; f={name}.yaml; {script}")).await?;
         }
-        creates.push(hang(node, &belay, &static_pod("from-another-folder")).await?);
+        creates.push(hang(node, &belay, &static_pod("from-another-directory")).await?);
         fs::write(file("from-a-url"), text("from-a-url"))?;
         creates.push(
             hang(node, &belay, &static_pod("from-a-url").annotation("kubernetes.io/config.source", "http")).await?,
@@ -146,12 +146,14 @@ fn a_pull_ends_once_its_image_is_no_longer_named_and_only_once() {
 }
 
 #[test]
-fn the_path_may_be_one_file_or_a_folder_that_is_made_later() {
+fn the_path_may_be_one_file_or_a_directory_that_is_made_later() {
     on_node(async |node| {
-        let folder = node.dir.join("later");
-        for (path, manifest) in [(folder.clone(), folder.join("web.yaml")), (folder.join("one"), folder.join("one"))] {
+        let directory = node.dir.join("later");
+        for (path, manifest) in
+            [(directory.clone(), directory.join("web.yaml")), (directory.join("one"), directory.join("one"))]
+        {
             let mut belay = node.launcher().flag("--static-pod-path", &path).start().await?;
-            fs::create_dir_all(&folder)?;
+            fs::create_dir_all(&directory)?;
             fs::write(&manifest, text("web"))?;
             let hung = hang(node, &belay, &static_pod("web")).await?;
             fs::remove_file(&manifest)?;

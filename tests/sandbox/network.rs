@@ -127,7 +127,7 @@ fn whatever_cni_version_can_be_added_can_be_deleted() {
     })
 }
 
-/// Antrea, OVN-Kubernetes and others hand the ADD to an agent whose container has only this folder of the host's.
+/// Antrea, OVN-Kubernetes and others hand the ADD to an agent whose container has only this directory of the host's.
 #[test]
 fn an_agent_that_mounts_var_run_netns_can_enter_the_namespace_that_add_names() {
     on_node(async |node| {
@@ -137,7 +137,7 @@ fn an_agent_that_mounts_var_run_netns_can_enter_the_namespace_that_add_names() {
         sh("mkdir /run/agent; mount --rbind /var/run/netns /run/agent; mount --make-rslave /run/agent").await?;
         let id = belay.run(&pod("web")).await?;
         let add = &node.cni.events_at("ADD:before")[0];
-        let name = add.netns().strip_prefix("/var/run/netns/").context("it is in another folder")?;
+        let name = add.netns().strip_prefix("/var/run/netns/").context("it is in another directory")?;
         let addresses = sh(format!("nsenter --net=/run/agent/{name} ip -o address")).await?;
         assert!(name.contains(&id) && addresses.contains(&belay.ip(&id).await?), "{name}: {addresses}");
         sh("umount --recursive /run/agent").await?;

@@ -262,7 +262,7 @@ fn neither_another_network_nor_another_plugin_is_sent_the_del() {
 }
 
 #[test]
-fn del_follows_plugins_that_have_dropped_its_version_or_moved_to_another_folder() {
+fn del_follows_plugins_that_have_dropped_its_version_or_moved_to_another_directory() {
     on_node(async |node| {
         let mut old = Network::default();
         old.0["cniVersion"] = "0.4.0".into();
@@ -275,10 +275,10 @@ fn del_follows_plugins_that_have_dropped_its_version_or_moved_to_another_folder(
         belay.stop(&upgraded).await?;
 
         let moved = belay.run(&pod("moved")).await?;
-        let folder = node.dir.join("moved");
-        fs::rename(&node.cni.bin_dir, &folder)?;
+        let directory = node.dir.join("moved");
+        fs::rename(&node.cni.bin_dir, &directory)?;
         belay.stop(&moved).await.failed(&["not installed"])?;
-        belay.command.extend(["--cni-bin-dir".into(), folder.into()]);
+        belay.command.extend(["--cni-bin-dir".into(), directory.into()]);
         belay.crash().await?;
         belay.stop(&moved).await?;
         belay.sweep_clean().await

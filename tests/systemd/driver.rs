@@ -43,7 +43,7 @@ async fn a_slice_that_kubelet_stops_aborts_the_create_and_is_not_brought_back(no
     sh("systemctl stop lab-web.slice").await?;
     add.open();
     run.await.refused(Code::Aborted, &["shop/web", "cgroup"])?;
-    assert!(belay.list().await?.is_empty() && cgroup::folders(&cgroup::parent("web")).is_empty());
+    assert!(belay.list().await?.is_empty() && cgroup::directories(&cgroup::parent("web")).is_empty());
     assert_eq!(sh("systemctl show --value -p ActiveState lab-web.slice lab.slice | xargs").await?, "inactive active");
     belay.clean().await
 }

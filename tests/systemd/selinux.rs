@@ -10,7 +10,7 @@ in_the_vm!(belay_lab::harness::on_node:
     one_pod_cannot_read_anothers_files_also_after_a_restart,
     images_and_pods_from_before_the_labels_go_on_working,
     options_override_the_labels_or_are_refused,
-    system_folders_and_what_a_link_leads_to_are_never_relabelled,
+    system_directories_and_what_a_link_leads_to_are_never_relabelled,
     a_stop_ends_the_relabelling_of_a_large_volume,
 );
 
@@ -93,7 +93,7 @@ async fn options_override_the_labels_or_are_refused(node: &Node) -> Result<()> {
     rig.belay.sweep_clean().await
 }
 
-async fn system_folders_and_what_a_link_leads_to_are_never_relabelled(node: &Node) -> Result<()> {
+async fn system_directories_and_what_a_link_leads_to_are_never_relabelled(node: &Node) -> Result<()> {
     let mut rig = start(node, "crun").await?;
     let (volume, alias) = (node.dir.join("volume"), node.dir.join("alias"));
     sh(format!("mkdir -p {volume:?}/sub {alias:?}; ln -s /usr {volume:?}/link")).await?;
@@ -101,9 +101,9 @@ async fn system_folders_and_what_a_link_leads_to_are_never_relabelled(node: &Nod
     rig.belay.mark_baseline().await?;
     let before = (label_of("/usr").await?, label_of("/usr/bin").await?);
     let web = rig.pod_of(pod("web").host_network()).await?;
-    for folder in [Path::new("/"), "/usr/bin".as_ref(), "/var/lib".as_ref(), &volume.join("link"), &alias] {
-        let create = web.create(&relabelling("bad", folder));
-        create.await.refused(Code::InvalidArgument, &["system folder"])?;
+    for directory in [Path::new("/"), "/usr/bin".as_ref(), "/var/lib".as_ref(), &volume.join("link"), &alias] {
+        let create = web.create(&relabelling("bad", directory));
+        create.await.refused(Code::InvalidArgument, &["system directory"])?;
     }
     web.launch(&relabelling("good", &volume)).await?;
     assert!(label_of(&volume).await?.contains("container_file_t"));
@@ -114,7 +114,7 @@ async fn system_folders_and_what_a_link_leads_to_are_never_relabelled(node: &Nod
 async fn a_stop_ends_the_relabelling_of_a_large_volume(node: &Node) -> Result<()> {
     let rig = start(node, "crun").await?;
     let volume = node.dir.join("volume");
-    // A folder's files are labelled before its subfolders.
+    // A directory's files are labelled before its subdirectories.
     sh(format!("mkdir -p {volume:?}/last; cd {volume:?}; seq 50000 | xargs touch")).await?;
     let web = rig.pod_of(pod("web").host_network()).await?;
     let create = web.create(&relabelling("app", &volume));

@@ -32,9 +32,9 @@ pub enum Kind {
 pub struct Census(BTreeMap<(Kind, String), usize>);
 
 impl Census {
-    /// The daemon's descriptors are counted in place of its process, so a restart changes nothing. Of `folders`, the
+    /// The daemon's descriptors are counted in place of its process, so a restart changes nothing. Of `directories`, the
     /// entries at the top are left out: those are the locks and the layout, which stay for good.
-    pub async fn take(cni: &Cni, daemon: Option<u32>, folders: &[&Path]) -> Result<Self> {
+    pub async fn take(cni: &Cni, daemon: Option<u32>, directories: &[&Path]) -> Result<Self> {
         let mut census = Self::default();
         let processes = Process::all();
         let mounts = mount_points()?;
@@ -46,10 +46,10 @@ impl Census {
         let is_the_nodes = |process: &Process| !on_disposable_machine() || !process.cgroups().contains(".service");
         let others = processes.iter().filter(|process| Some(process.pid) != daemon && is_the_nodes(process));
         census.add(Kind::Process, others.map(|process| format!("{} {}", process.pid, process.name)));
-        for folder in folders {
-            ensure!(folder.is_dir(), "{folder:?} is missing, so a leak in it would go unseen");
+        for directory in directories {
+            ensure!(directory.is_dir(), "{directory:?} is missing, so a leak in it would go unseen");
         }
-        for top in folders.iter().flat_map(|folder| entries(folder)) {
+        for top in directories.iter().flat_map(|directory| entries(directory)) {
             census.add(Kind::File, files_below(&top, &mounts).iter().map(|file| file.display()));
         }
         census.add(Kind::File, entries(netns::PINS.as_ref()).map(|pin| pin.display().to_string()));
@@ -121,7 +121,7 @@ fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 fn files_below(dir: &Path, mounts: &[PathBuf]) -> Vec<PathBuf> {
-    // No recursion, since an image may nest folders more deeply than the stack allows.
+    // No recursion, since an image may nest directories more deeply than the stack allows.
     let mut found = Vec::new();
     let mut pending = vec![dir.to_owned()];
     while let Some(path) = pending.pop() {
@@ -131,7 +131,7 @@ fn files_below(dir: &Path, mounts: &[PathBuf]) -> Vec<PathBuf> {
             found.extend(inside);
         }
     }
-    // Contents come before their folder.
+    // Contents come before their directory.
     found.reverse();
     found
 }

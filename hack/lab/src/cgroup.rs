@@ -20,8 +20,8 @@ pub fn hierarchies() -> Vec<PathBuf> {
     if Path::new(TOP).join("cgroup.procs").exists() { vec![TOP.into()] } else { children(Path::new(TOP)) }
 }
 
-/// The folders that a cgroup has, one for each hierarchy in which it exists.
-pub fn folders(cgroup: &str) -> Vec<PathBuf> {
+/// The directories that a cgroup has, one for each hierarchy in which it exists.
+pub fn directories(cgroup: &str) -> Vec<PathBuf> {
     hierarchies().iter().map(|top| top.join(cgroup.trim_start_matches('/'))).filter(|dir| dir.exists()).collect()
 }
 
@@ -45,11 +45,11 @@ pub fn create(cgroup: &str) -> Result<()> {
 
 /// Removes a cgroup and all below it from every hierarchy.
 pub fn remove(cgroup: &str) -> Result<()> {
-    let deepest_first = folders(cgroup).into_iter().flat_map(|dir| tree(&dir)).rev();
+    let deepest_first = directories(cgroup).into_iter().flat_map(|dir| tree(&dir)).rev();
     deepest_first.into_iter().try_for_each(|dir| fs::remove_dir(&dir).with_context(|| format!("removing {dir:?}")))
 }
 
-/// The folder of every cgroup on the node, parents first.
+/// The directory of every cgroup on the node, parents first.
 pub fn all() -> Vec<PathBuf> {
     hierarchies().iter().flat_map(|top| tree(top)).collect()
 }
@@ -72,7 +72,7 @@ impl PidsLimit {
     /// Moves the process to a cgroup of its own, which has no limit yet.
     pub fn on(pid: u32) -> Result<Self> {
         create(Self::CGROUP)?;
-        let dir = folders(Self::CGROUP).into_iter().find(|dir| dir.join("pids.max").exists());
+        let dir = directories(Self::CGROUP).into_iter().find(|dir| dir.join("pids.max").exists());
         let dir = dir.context("this node has no pids controller")?;
         fs::write(dir.join("cgroup.procs"), pid.to_string())?;
         Ok(Self(dir))
@@ -81,12 +81,12 @@ impl PidsLimit {
     /// A number, or `max`.
     pub fn set(&self, limit: &str) -> Result<()> {
         // On cgroup v2 a child of belay's is born straight into /belay, and counts there.
-        let files = folders("/belay").into_iter().chain([self.0.clone()]).map(|dir| dir.join("pids.max"));
+        let files = directories("/belay").into_iter().chain([self.0.clone()]).map(|dir| dir.join("pids.max"));
         Ok(files.filter(|file| file.exists()).try_for_each(|file| fs::write(file, limit))?)
     }
 
     pub fn was_hit(&self) -> bool {
-        let events = folders("/belay").into_iter().chain([self.0.clone()]).map(|dir| dir.join("pids.events"));
+        let events = directories("/belay").into_iter().chain([self.0.clone()]).map(|dir| dir.join("pids.events"));
         events.filter_map(|file| fs::read_to_string(file).ok()).any(|text| text.trim() != "max 0")
     }
 }

@@ -1,4 +1,4 @@
-//! The node's CNI folders, with the real plugins and a gated wrapper of each.
+//! The node's CNI directories, with the real plugins and a gated wrapper of each.
 //!
 //! `gated-NAME` runs the plugin NAME between the points `VERB:before` and `VERB:after`, and reports how it ended at
 //! `VERB:exit`.
@@ -72,7 +72,7 @@ impl Network {
 pub struct Cni {
     pub conf_dir: PathBuf,
     pub bin_dir: PathBuf,
-    /// host-local's `dataDir`, with a folder for each network.
+    /// host-local's `dataDir`, with a directory for each network.
     pub lease_dir: PathBuf,
     gates: Gates,
 }

@@ -97,7 +97,7 @@ impl<'a> Launcher<'a> {
         if let Some(index) = self.command.iter().position(|arg| arg == flag) {
             self.command.drain(index..index + 2);
         }
-        // The census looks in these folders.
+        // The census looks in these directories.
         match flag {
             "--root" => self.root = value.as_ref().into(),
             "--state" => self.state = value.as_ref().into(),
@@ -259,7 +259,7 @@ impl Daemon {
     }
 
     /// Does to the runtime what a reboot would, short of losing writes: its processes, mounts, cgroups, NAT rules and
-    /// state folder go, and its root and the leases stay. Call `start` to boot.
+    /// state directory go, and its root and the leases stay. Call `start` to boot.
     pub async fn power_off(&mut self) -> Result<()> {
         if self.child.is_some() {
             self.kill().await?;

@@ -10,13 +10,13 @@ use crate::cni::{Cni, Network};
 use crate::gate::{Gates, write_wrapper};
 use crate::process::which;
 
-/// kubeadm's folder, and belay's default. The node's /etc is its own.
+/// kubeadm's directory, and belay's default. The node's /etc is its own.
 pub const STATIC_PODS: &str = "/etc/kubernetes/manifests";
 
 pub struct Node {
     /// Scratch space on a real disk.
     pub dir: PathBuf,
-    /// The CNI folders, and the gates of the `gated-*` plugins. At first it holds `Network::default()`.
+    /// The CNI directories, and the gates of the `gated-*` plugins. At first it holds `Network::default()`.
     pub cni: Cni,
     /// The gates of the OCI runtime from `Launcher::gated_oci_runtime`: `create:before`, `delete:after` and so on.
     pub oci: Gates,
@@ -30,16 +30,16 @@ impl Node {
         let dir = std::env::var_os("BELAY_NODE").context("this must run on a throwaway node: use hack/in-node")?;
         let node = Self::at(dir.into()).await?;
         node.cni.install(&Network::default())?;
-        // belay notices a new folder up to a second late. It would miss a short-lived manifest, and open its inotify
+        // belay notices a new directory up to a second late. It would miss a short-lived manifest, and open its inotify
         // descriptor after a census's baseline.
         fs::create_dir_all(STATIC_PODS)?;
         Ok(node)
     }
 
-    /// A node whose folder may hold what an earlier boot left. No network config is written.
+    /// A node whose directory may hold what an earlier boot left. No network config is written.
     pub async fn at(dir: PathBuf) -> Result<Self> {
-        for folder in ["logs", "certs.d"] {
-            fs::create_dir_all(dir.join(folder))?;
+        for directory in ["logs", "certs.d"] {
+            fs::create_dir_all(dir.join(directory))?;
         }
         let oci = Gates::on_loopback().await?;
         let failpoints = Gates::on_socket(&dir.join("failpoints.sock"))?;

@@ -75,7 +75,7 @@ pub async fn sh(script: impl AsRef<str>) -> Result<String> {
 }
 
 pub fn write_executable(path: &std::path::Path, text: &str) -> Result<()> {
-    std::fs::create_dir_all(path.parent().context("a file has a folder")?)?;
+    std::fs::create_dir_all(path.parent().context("a file has a directory")?)?;
     std::fs::write(path, text)?;
     Ok(std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755))?)
 }

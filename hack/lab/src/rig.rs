@@ -42,7 +42,7 @@ impl<'a> Rig<'a> {
         Ok(name)
     }
 
-    /// Runs a script in a new folder, which is returned. What it mounts becomes part of the baseline.
+    /// Runs a script in a new directory, which is returned. What it mounts becomes part of the baseline.
     pub async fn volume(&mut self, script: &str) -> Result<PathBuf> {
         let dir = self.node.dir.join("volume");
         sh(format!("mkdir {0}; cd {0}; {script}", dir.display())).await?;

@@ -20,7 +20,7 @@ const IN_RANGES: usize = 9 << 20;
 pub struct Options {
     /// The disk that loses power
     disk: PathBuf,
-    /// A folder on the host, which does not. The file `cut` there asks for the cut
+    /// A directory on the host, which does not. The file `cut` there asks for the cut
     witness: PathBuf,
     /// Only check
     #[arg(long)]
@@ -86,7 +86,7 @@ async fn check(node: &Node, belay: &Daemon, images: &[(String, Image)]) -> Resul
         belay.remove(&sandbox.id).await?;
     }
     belay.sweep().await?;
-    let entries = |folder| fs::read_dir(belay.root.join(folder)).context(folder);
+    let entries = |directory| fs::read_dir(belay.root.join(directory)).context(directory);
     // Recovery undoes unfinished creates by itself, without listing them.
     eventually(async || {
         let left: Vec<_> = entries("pods")?.chain(entries("containers")?).collect();
@@ -112,8 +112,8 @@ async fn check(node: &Node, belay: &Daemon, images: &[(String, Image)]) -> Resul
         belay.remove_image(&found.id).await?;
     }
     eventually(async || {
-        for folder in ["images/layers", "images/pulls", "images/downloads", "images/scratch"] {
-            ensure!(entries(folder)?.next().is_none(), "{folder} is not empty");
+        for directory in ["images/layers", "images/pulls", "images/downloads", "images/scratch"] {
+            ensure!(entries(directory)?.next().is_none(), "{directory} is not empty");
         }
         Ok(())
     })

@@ -75,7 +75,7 @@ pub fn overlayfs(root: &Path) -> Finding {
         Ok(()) => ok(format!("works in {}", dir.display())),
         Err(error) => failed(
             error,
-            "run `modprobe overlay`, and set root to a folder on a writable ext4, XFS or btrfs filesystem with free space",
+            "run `modprobe overlay`, and set root to a directory on a writable ext4, XFS or btrfs filesystem with free space",
         ),
     }
 }

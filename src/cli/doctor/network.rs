@@ -32,8 +32,7 @@ pub async fn plugins(config: &Config, status_error: Option<String>) -> Finding {
     let names: Vec<_> = network.program_names().collect();
     let missing: Vec<_> = names.iter().filter_map(|name| Some(network.program(name).err()?.message)).collect();
     if !missing.is_empty() {
-        let fix =
-            "install the plugins (Debian: apt install containernetworking-plugins), or add their folder to cni-bin-dir";
+        let fix = "install the plugins (Debian: apt install containernetworking-plugins), or add their directory to cni-bin-dir";
         return failed(missing.join("; "), fix);
     }
     for program in names.iter().filter_map(|name| network.program(name).ok()) {

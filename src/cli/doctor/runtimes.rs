@@ -12,10 +12,10 @@ use crate::base::error::{Context, Result};
 use crate::base::id::Id;
 use crate::cdi::Registry;
 use crate::cli::config::Config;
-use crate::host::call::Call;
-use crate::host::cgroup::{Cgroups, Driver, Leaf};
+use crate::host::cgroup::{Cgroups, ContainerCgroup, Driver};
 use crate::host::program::Program;
 use crate::host::selinux::{Selinux, is_enforcing};
+use crate::host::subprocess::Subprocess;
 use crate::host::{fs, mount};
 use crate::monitor::protocol::Runtime;
 use crate::node::{Handlers, OciRuntime};
@@ -84,7 +84,7 @@ async fn try_container(runtime: &Runtime, cgroups: &Cgroups) -> Result<()> {
     };
     let id = Id::random(Default::default())?;
     let bundle = Path::new("/run").join(format!(".belay-doctor-{}", id.short()));
-    let leaf = Leaf::without_pod(if runtime.systemd { Driver::Systemd } else { Driver::Cgroupfs }, &id);
+    let leaf = ContainerCgroup::without_pod(if runtime.systemd { Driver::Systemd } else { Driver::Cgroupfs }, &id);
     let spec = json!({
         "ociVersion": "1.0.2",
         "root": {"path": "rootfs"},
@@ -104,11 +104,15 @@ async fn try_container(runtime: &Runtime, cgroups: &Cgroups) -> Result<()> {
     fs::write_for(&bundle.join("config.json"), spec.to_string(), 0o600, None)?;
     let runtime = Runtime { root: bundle.join("state"), ..runtime.clone() };
     let run = ["run".into(), "--bundle".into(), bundle.clone().into(), OsString::from(&*id)];
-    let tracker = cgroups.tracker(&id);
-    let ran = Call::new(Program::new(&runtime.path, [runtime.global_args(), run.into()].concat()), &tracker, TIMEOUT);
+    let helper_cgroup = cgroups.helper_cgroup(&id);
+    let ran = Subprocess::new(
+        Program::new(&runtime.path, [runtime.global_args(), run.into()].concat()),
+        &helper_cgroup,
+        TIMEOUT,
+    );
     let ran = async { ran.run().await?.success() }.await;
-    tracker.kill().await?;
-    cgroups.remove_leaf(&leaf)?;
+    helper_cgroup.kill().await?;
+    cgroups.remove_container_cgroup(&leaf)?;
     mount::remove_dir(&runtime.root).and_then(|()| fs::remove_tree(&bundle))?;
     let what =
         || format!("{} cannot run a container on this host (cgroup {})", runtime.path.display(), cgroups.layout());

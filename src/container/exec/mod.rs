@@ -21,9 +21,9 @@ use crate::base::failpoint;
 use crate::base::id::random;
 use crate::host::fs;
 use crate::host::process::Process;
-use crate::host::share::{EXEC_CLEANUPS, EXEC_SYNC_FILES, EXECS, FileShare, STREAM_FILES};
+use crate::host::quota::{EXEC_CLEANUPS, EXEC_SYNC_FILES, EXECS, FileQuota, STREAM_FILES};
 use crate::monitor::client::Monitor;
-use crate::monitor::protocol::{ExecOrder, Order, PID_FILE, PROCESS_FILE};
+use crate::monitor::protocol::{ExecJob, Job, PID_FILE, PROCESS_FILE};
 use crate::{bail, ensure, format_err};
 
 /// Both streams together; the reply must stay under kubelet's 16 MiB. The rest is read and dropped.
@@ -32,7 +32,7 @@ const SYNC_OUTPUT_LIMIT: usize = (16 << 20) - 4096;
 const SYNC_RESERVE: usize = 1 << 20;
 /// The pipes of stdout and stderr, and the monitor's socket and pidfd.
 const FILES: u64 = 4;
-/// An exec that takes longer to start gives up its place in the share, so that a frozen or throttled container cannot
+/// An exec that takes longer to start gives up its place in the quota, so that a frozen or throttled container cannot
 /// hold up the probes of others.
 const START_IN_SHARE: Duration = Duration::from_millis(250);
 /// For a command with a timeout, how long the OCI runtime may take to start it.
@@ -88,7 +88,7 @@ impl Container {
         self: &Arc<Self>,
         exec: Exec,
         limit: Option<Duration>,
-        files: &'static FileShare,
+        files: &'static FileQuota,
     ) -> Result<Session> {
         exec.check()?;
         self.ensure_running()?;
@@ -113,7 +113,7 @@ impl Container {
         self: &Arc<Self>,
         exec: Exec,
         limit: Option<Duration>,
-        files: &'static FileShare,
+        files: &'static FileQuota,
         peer: Peer,
         started: oneshot::Sender<()>,
     ) -> Result<i32> {
@@ -179,7 +179,7 @@ impl Container {
         ensure!(!self.token.is_cancelled(), Precondition, "container {} is not running", self.id.short());
         let command = exec.command.clone();
         let tty = exec.tty;
-        let folder = dir.clone();
+        let directory = dir.clone();
         let prepare = self.at_failpoint("exec.prepare", move |this| {
             let mut process = load_process(&this.bundle())?;
             process.set_args(Some(command)).set_terminal(Some(tty));
@@ -189,17 +189,17 @@ impl Container {
                 env.push("TERM=xterm".into());
             }
             let json = serde_json::to_vec(&process)?;
-            std::fs::create_dir(&folder)
-                .and_then(|()| std::fs::write(folder.join(PROCESS_FILE), json))
-                .context(folder.display())?;
+            std::fs::create_dir(&directory)
+                .and_then(|()| std::fs::write(directory.join(PROCESS_FILE), json))
+                .context(directory.display())?;
             Ok(process.oom_score_adj())
         });
         let oom_score_adj = prepare.await?;
 
         let (pipes, stdio) = Ends::pipes(exec.stdin)?;
-        let tracker = self.tracker();
-        let cgroups = [tracker.dir().to_owned(), self.cgroup_dir()];
-        let order = Order::Exec(ExecOrder {
+        let helper_cgroup = self.helper_cgroup();
+        let cgroups = [helper_cgroup.dir().to_owned(), self.cgroup_dir()];
+        let job = Job::Exec(ExecJob {
             container: self.id.clone(),
             runtime: self.record.runtime.clone(),
             dir,
@@ -209,7 +209,7 @@ impl Container {
             oom_score_adj,
         });
         let descriptors = stdio.each_ref().map(AsFd::as_fd);
-        let launch = Monitor::launch(&self.node.monitor, &self.id, &tracker, order, &descriptors);
+        let launch = Monitor::launch(&self.node.monitor, &self.id, &helper_cgroup, job, &descriptors);
         Ok((failpoint::around("exec.launch", &self.id, launch).await?, pipes))
     }
 }

@@ -8,9 +8,9 @@ use tokio_util::sync::CancellationToken;
 use super::profile::Profile;
 use crate::base::api::LinuxContainerSecurityContext;
 use crate::base::error::{Context, Result};
-use crate::host::call::Call;
-use crate::host::cgroup::Tracker;
+use crate::host::cgroup::HelperCgroup;
 use crate::host::program::{Program, find_on_path, find_program};
+use crate::host::subprocess::Subprocess;
 use crate::{bail, ensure, format_err};
 
 const DEFAULT_NAME: &str = "belay-default";
@@ -60,7 +60,7 @@ pub fn wants_default(security: &LinuxContainerSecurityContext) -> bool {
 }
 
 /// Each daemon loads its own text once, so an upgrade takes effect, and again if someone has unloaded it.
-pub async fn load_default(tracker: &Tracker, cancel: &CancellationToken) -> Result<()> {
+pub async fn load_default(helper_cgroup: &HelperCgroup, cancel: &CancellationToken) -> Result<()> {
     static HAS_LOADED: tokio::sync::Mutex<bool> = tokio::sync::Mutex::const_new(false);
 
     let Some(mut has_loaded) = cancel.run_until_cancelled(HAS_LOADED.lock()).await else {
@@ -69,9 +69,13 @@ pub async fn load_default(tracker: &Tracker, cancel: &CancellationToken) -> Resu
     if !(*has_loaded && is_loaded(DEFAULT_NAME)?) {
         let parser =
             parser().ok_or_else(|| format_err!(Precondition, "apparmor: the default profile needs apparmor_parser"))?;
-        let call = Call::new(Program::new(parser, ["--replace", "--skip-cache"]), tracker, Duration::from_secs(120));
-        let output = Call { input: DEFAULT_PROFILE.into(), cancel: Some(cancel), ..call }.run().await;
-        tracker.kill().await?;
+        let call = Subprocess::new(
+            Program::new(parser, ["--replace", "--skip-cache"]),
+            helper_cgroup,
+            Duration::from_secs(120),
+        );
+        let output = Subprocess { input: DEFAULT_PROFILE.into(), cancel: Some(cancel), ..call }.run().await;
+        helper_cgroup.kill().await?;
         output?.success().context("loading the default AppArmor profile")?;
         *has_loaded = true;
     }

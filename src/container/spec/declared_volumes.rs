@@ -1,4 +1,4 @@
-//! Which of the volumes that an image declares get a folder of their own, and where among the mounts.
+//! Which of the volumes that an image declares get a directory of their own, and where among the mounts.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::mounts::bind;
 use crate::base::error::{Context, Kind, Result};
-use crate::container::rootfs::{Rootfs, is_in_kernel_folder};
+use crate::container::rootfs::{Rootfs, is_in_kernel_directory};
 use crate::ensure;
 use crate::host::fs;
 
@@ -28,7 +28,7 @@ pub fn add(declared: &[String], rootfs: &Rootfs, dir: &Path, mounts: &mut Vec<Mo
 
     let mut volumes = Vec::new();
     for path in paths {
-        if path == Path::new("/") || is_in_kernel_folder(&path) || !rootfs.has_room_for_folder(&path) {
+        if path == Path::new("/") || is_in_kernel_directory(&path) || !rootfs.has_room_for_directory(&path) {
             continue;
         }
         let outer = mounts.iter().rev().find_map(|mount| Some((mount, path.strip_prefix(mount.destination()).ok()?)));
@@ -56,7 +56,7 @@ fn may_cover(mount: &Mount, below: &Path) -> bool {
         rustix::fs::openat2(source, below, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)
     });
     match found {
-        Ok(folder) => fs::path_of(&folder).read_dir().is_ok_and(|mut entries| entries.next().is_none()),
+        Ok(directory) => fs::path_of(&directory).read_dir().is_ok_and(|mut entries| entries.next().is_none()),
         // The OCI runtime has to make the mount point.
         Err(errno) => errno == Errno::NOENT && !has("ro"),
     }

@@ -30,7 +30,7 @@ pub fn choose(asked: &[Device], privileged: bool) -> Result<(Vec<LinuxDevice>, V
         let source = source.map_err(|error| error.with_kind(Kind::Invalid))?;
         let target = if container_path.is_empty() { source.clone() } else { Path::new("/").join(container_path) };
         let found = find(&source, &target)?;
-        ensure!(!found.is_empty() || source.is_dir(), Invalid, "devices: {host_path:?} is not a device or a folder");
+        ensure!(!found.is_empty() || source.is_dir(), Invalid, "devices: {host_path:?} is not a device or a directory");
         for device in found {
             let rule = LinuxDeviceCgroupBuilder::default()
                 .allow(true)

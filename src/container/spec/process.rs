@@ -1,4 +1,4 @@
-//! The command, environment and working folder, from the request over the image.
+//! The command, environment and working directory, from the request over the image.
 
 use std::path::{Path, PathBuf};
 

@@ -59,7 +59,7 @@ fn choose(
     let mut supplemental_groups = [&[gid], &security.supplemental_groups[..]].concat();
     if let Some(account) = account.filter(|_| security.supplemental_groups_policy() == SupplementalGroupsPolicy::Merge)
     {
-        let is_member = |group: &Entry| group.last.split(',').any(|member| member == account.name);
+        let is_member = |group: &AccountLine| group.last.split(',').any(|member| member == account.name);
         supplemental_groups.extend(entries(groups).filter(is_member).map(|group| group.id));
     }
     supplemental_groups.sort_unstable();
@@ -82,22 +82,26 @@ pub fn to_oci(user: &LinuxContainerUser) -> Result<User> {
 
 /// The first fields of a line, which both files share.
 #[derive(Clone, Copy)]
-struct Entry<'a> {
+struct AccountLine<'a> {
     name: &'a str,
     id: i64,
     /// A user's group, or a group's members.
     last: &'a str,
 }
 
-fn entries(file: &str) -> impl Iterator<Item = Entry<'_>> {
+fn entries(file: &str) -> impl Iterator<Item = AccountLine<'_>> {
     file.lines().filter_map(|line| {
         let mut fields = line.trim().split(':');
-        Some(Entry { name: fields.next()?, id: fields.nth(1)?.parse().ok()?, last: fields.next().unwrap_or_default() })
+        Some(AccountLine {
+            name: fields.next()?,
+            id: fields.nth(1)?.parse().ok()?,
+            last: fields.next().unwrap_or_default(),
+        })
     })
 }
 
 /// A number is always an id, or an image could name root "1000".
-fn find<'a>(file: &'a str, name_or_id: &str) -> Option<Entry<'a>> {
+fn find<'a>(file: &'a str, name_or_id: &str) -> Option<AccountLine<'a>> {
     let id = name_or_id.parse().ok();
     entries(file).find(|entry| id.map_or(entry.name == name_or_id, |id: i64| entry.id == id))
 }

@@ -12,7 +12,7 @@ use tracing::warn;
 use crate::base::admin::{AuditReport, Foreign, Leak};
 use crate::base::error::Result;
 use crate::base::id::Id;
-use crate::host::cgroup::{Leaf, members, subtree};
+use crate::host::cgroup::{ContainerCgroup, members, subtree};
 use crate::host::namespace::{NETWORK_PIN_PREFIX, NETWORK_PINS, Namespace};
 use crate::host::process::read_proc;
 use crate::host::record::RecordFile;
@@ -25,8 +25,8 @@ use crate::{bail, format_err};
 
 /// What can be freed as one. In the order of freeing: an address goes only after all that could still use it.
 enum Resource {
-    Cgroup(Leaf),
-    Folder(PathBuf),
+    Cgroup(ContainerCgroup),
+    Directory(PathBuf),
     NetworkPin(PathBuf),
     Lease(PathBuf),
 }
@@ -45,7 +45,7 @@ pub fn audit(pods: &Pods, fix: bool) -> Result<AuditReport> {
 
 impl Audit<'_> {
     fn run(&self, fix: bool) -> Result<AuditReport> {
-        let seen = [self.cgroups_with_ids()?, self.folders_with_ids()?, network_pins()?, self.leases()?];
+        let seen = [self.cgroups_with_ids()?, self.directories_with_ids()?, network_pins()?, self.leases()?];
         let mut report = AuditReport::default();
         for (owner, resource) in seen.into_iter().flatten() {
             match Id::parse(&owner) {
@@ -96,24 +96,24 @@ impl Audit<'_> {
                 let path = dir.strip_prefix(mount)?;
                 // A cgroup inside a container belongs to that container, even if it runs another belay.
                 let is_nested = path.ancestors().skip(1).any(is_a_containers);
-                found.extend(Leaf::at(path).filter(|_| !is_nested).map(|owned| (path.to_owned(), owned)));
+                found.extend(ContainerCgroup::at(path).filter(|_| !is_nested).map(|owned| (path.to_owned(), owned)));
             }
         }
-        Ok(found.into_values().map(|(id, leaf)| (id.to_string(), Resource::Cgroup(leaf))).collect())
+        Ok(found.into_values().map(|(id, cgroup)| (id.to_string(), Resource::Cgroup(cgroup))).collect())
     }
 
-    fn folders_with_ids(&self) -> Result<Vec<(String, Resource)>> {
+    fn directories_with_ids(&self) -> Result<Vec<(String, Resource)>> {
         let layout = &self.node.layout;
         let mut found = Vec::new();
         // A bundle comes before the writable layer that it has mounted.
         for dir in [layout.oci_root(), layout.bundles(), layout.container_records(), layout.pod_dirs()] {
             let ids = fs::names_in(&dir)?.into_iter().filter(|name| Id::parse(name).is_some());
-            found.extend(ids.map(|id| (id.clone(), Resource::Folder(dir.join(id)))));
+            found.extend(ids.map(|id| (id.clone(), Resource::Directory(dir.join(id)))));
         }
         Ok(found)
     }
 
-    /// Of every network in host-local's default folder, and in any that today's config or a sandbox's names.
+    /// Of every network in host-local's default directory, and in any that today's config or a sandbox's names.
     fn leases(&self) -> Result<Vec<(String, Resource)>> {
         let sandboxes = self.pods.all_sandboxes();
         let saved = sandboxes.iter().filter_map(|sandbox| Some(&sandbox.record.attachment.as_ref()?.network));
@@ -137,15 +137,15 @@ impl Audit<'_> {
     fn parts_of(&self, resource: &Resource, id: &Id) -> Result<Parts> {
         let mut parts = Parts::new();
         let is_there = match resource {
-            Resource::Cgroup(leaf) => {
-                let dirs: Vec<_> = self.node.cgroups.mounts().map(|mount| mount.join(&leaf.path)).collect();
+            Resource::Cgroup(cgroup) => {
+                let dirs: Vec<_> = self.node.cgroups.mounts().map(|mount| mount.join(&cgroup.path)).collect();
                 let pids = dirs.iter().map(|dir| members(dir)).collect::<Result<Vec<_>>>()?;
                 for pid in BTreeSet::from_iter(pids.concat()) {
                     parts.extend(read_proc(pid, "comm")?.map(|name| ("process", format!("{pid} ({})", name.trim()))));
                 }
                 dirs.iter().any(|dir| dir.exists())
             }
-            Resource::Folder(dir) => {
+            Resource::Directory(dir) => {
                 let entries = if dir.is_dir() { fs::names_in(dir)? } else { Vec::new() };
                 for path in entries.iter().map(|name| dir.join(name)).filter(|path| mount::is_mount_point(path)) {
                     parts.push((
@@ -164,9 +164,11 @@ impl Audit<'_> {
 
     fn free(&self, resource: &Resource, id: &Id, all_else_is_freed: bool) -> Result<()> {
         match resource {
-            Resource::Cgroup(leaf) => self.node.cgroups.remove_leaf(leaf),
-            Resource::Folder(dir) if dir.is_symlink() => Err(format_err!(Other, "a symlink, which belay never makes")),
-            Resource::Folder(dir) => mount::remove_dir(dir),
+            Resource::Cgroup(cgroup) => self.node.cgroups.remove_container_cgroup(cgroup),
+            Resource::Directory(dir) if dir.is_symlink() => {
+                Err(format_err!(Other, "a symlink, which belay never makes"))
+            }
+            Resource::Directory(dir) => mount::remove_dir(dir),
             Resource::NetworkPin(pin) => mount::remove_file(pin),
             Resource::Lease(file) if all_else_is_freed => leases::release(file, id),
             Resource::Lease(_) => bail!(Precondition, "kept, since what could not be freed may still use the address"),
@@ -177,8 +179,8 @@ impl Audit<'_> {
 impl Resource {
     fn label(&self) -> (&'static str, String) {
         match self {
-            Self::Cgroup(leaf) => ("cgroup", format!("/{}", leaf.path.display())),
-            Self::Folder(dir) => ("folder", dir.display().to_string()),
+            Self::Cgroup(cgroup) => ("cgroup", format!("/{}", cgroup.path.display())),
+            Self::Directory(dir) => ("folder", dir.display().to_string()),
             Self::NetworkPin(pin) => ("namespace", pin.display().to_string()),
             Self::Lease(file) => ("lease", file.display().to_string()),
         }

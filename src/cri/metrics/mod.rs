@@ -12,7 +12,7 @@ use super::stats::interfaces_of;
 use crate::base::api::{ContainerMetrics, Metric, MetricDescriptor, MetricType, PodSandboxMetrics, UInt64Value};
 use crate::base::error::Result;
 use crate::cadvisor::{Description, NAME_LABEL};
-use crate::host::share;
+use crate::host::quota;
 use crate::pod::{Pods, Sandbox};
 
 /// Of every series, before its own.
@@ -33,7 +33,7 @@ pub fn descriptors() -> Vec<MetricDescriptor> {
 pub async fn of_all(pods: &Pods) -> Result<Vec<PodSandboxMetrics>> {
     let mut all = Vec::new();
     for sandbox in pods.sandboxes("").into_iter().filter(|sandbox| sandbox.ensure_ready().is_ok()) {
-        all.push(share::STATS.run(move || Ok(of_pod(&sandbox))).await?);
+        all.push(quota::STATS.run(move || Ok(of_pod(&sandbox))).await?);
     }
     Ok(all)
 }
@@ -50,7 +50,8 @@ fn of_pod(sandbox: &Arc<Sandbox>) -> PodSandboxMetrics {
     if let Some(parent) = sandbox.parent() {
         let mut interfaces = interfaces_of(sandbox).unwrap_or_default();
         interfaces.retain(|interface| !IGNORED_INTERFACES.iter().any(|prefix| interface.name.starts_with(prefix)));
-        let labels = labels(sandbox, &parent.leaf(&sandbox.id).path, Some(Description::of_sandbox(sandbox)));
+        let labels =
+            labels(sandbox, &parent.container_cgroup(&sandbox.id).path, Some(Description::of_sandbox(sandbox)));
         metrics.extend(collect(&labels, |source| source.of_network(&interfaces)));
     }
     let container_metrics = sandbox.containers().into_iter().filter_map(|container| {

@@ -1,5 +1,5 @@
-//! A claim is a sandbox's duty to remove those folders of its parent cgroup that belay has made. Each folder is removed
-//! with the last sandbox that uses it. All of this blocks.
+//! A claim is a sandbox's duty to remove those directories of its parent cgroup that belay has made. Each directory is
+//! removed with the last sandbox that uses it. All of this blocks.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -14,12 +14,12 @@ use crate::base::lock;
 #[derive(Default)]
 pub struct Claims {
     /// Never held across I/O, because a removal can wait for systemd.
-    state: Mutex<State>,
+    state: Mutex<ClaimTable>,
     removal_ended: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct ClaimTable {
     by_sandbox: HashMap<Id, Parent>,
     /// Only a sandbox whose parent is one of these, or is below one, waits for them.
     being_removed: HashSet<PathBuf>,
@@ -68,8 +68,8 @@ impl Claims {
         Ok(())
     }
 
-    fn lock_after_removals_of(&self, path: &Path) -> MutexGuard<'_, State> {
-        let is_being_removed = |state: &mut State| state.being_removed.iter().any(|part| path.starts_with(part));
+    fn lock_after_removals_of(&self, path: &Path) -> MutexGuard<'_, ClaimTable> {
+        let is_being_removed = |state: &mut ClaimTable| state.being_removed.iter().any(|part| path.starts_with(part));
         self.removal_ended.wait_while(lock(&self.state), is_being_removed).unwrap_or_else(PoisonError::into_inner)
     }
 }

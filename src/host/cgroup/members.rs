@@ -14,8 +14,8 @@ use crate::ensure;
 use crate::host::fs;
 use crate::host::process::Process;
 
-/// The cgroup that holds the trackers, below a hierarchy's root.
-pub const TRACKERS: &str = "belay";
+/// The cgroup that holds the helper cgroups, below a hierarchy's root.
+pub const HELPERS: &str = "belay";
 /// A process that outlasts this after SIGKILL is stuck in the kernel.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -25,7 +25,7 @@ pub fn subtree(dir: &Path) -> Result<Vec<PathBuf>> {
     let mut pending = vec![dir.to_owned()];
     while let Some(dir) = pending.pop() {
         let Some(metadata) = fs::if_exists(dir.metadata())? else { continue };
-        // The link count tells whether there are subfolders, without listing dozens of control files.
+        // The link count tells whether there are subdirectories, without listing dozens of control files.
         if metadata.nlink() != 2 {
             let entries = fs::if_exists(dir.read_dir())?.into_iter().flatten().flatten();
             pending.extend(entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|e| e.path()));
@@ -102,9 +102,9 @@ pub(super) fn remove(dir: &Path, vacate: impl Fn() -> Result<()>) -> Result<()> 
 fn ensure_ours(dir: &Path) -> Result<()> {
     let name = dir.file_name().unwrap_or_default().to_string_lossy();
     let has_id = name.split(['-', '.']).any(|part| Id::parse(part).is_some());
-    let is_tracker = dir.ancestors().skip(1).any(|above| above.ends_with(TRACKERS));
+    let is_helpers = dir.ancestors().skip(1).any(|above| above.ends_with(HELPERS));
     let goes_up = dir.components().any(|part| part == Component::ParentDir);
-    ensure!((has_id || is_tracker) && !goes_up, Other, "{} is not a cgroup of belay's", dir.display());
+    ensure!((has_id || is_helpers) && !goes_up, Other, "{} is not a cgroup of belay's", dir.display());
     Ok(())
 }
 
@@ -116,7 +116,7 @@ pub(super) fn write(dir: &Path, file: &str, value: &str) -> std::io::Result<()> 
 mod tests {
     use super::*;
 
-    /// Plain folders stand in for the cgroups, so nothing is at stake.
+    /// Plain directories stand in for the cgroups, so nothing is at stake.
     #[test]
     fn only_a_cgroup_of_ours_is_killed_or_removed() {
         let top = tempfile::tempdir().unwrap();

@@ -1,13 +1,13 @@
 //! The host's cgroups: v1, hybrid or v2, managed directly or through systemd.
 
 mod claims;
-mod leaf;
+mod container;
+mod helper;
 mod members;
 mod oom;
 mod parent;
 mod placeholder;
 mod systemd;
-mod tracker;
 mod usage;
 
 use std::path::{Path, PathBuf};
@@ -17,11 +17,11 @@ use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
 pub use self::claims::Claims;
-pub use self::leaf::Leaf;
-pub use self::members::{TRACKERS, kill_members, members, subtree};
+pub use self::container::ContainerCgroup;
+pub use self::helper::HelperCgroup;
+pub use self::members::{HELPERS, kill_members, members, subtree};
 pub use self::oom::OomWatch;
 pub use self::parent::Parent;
-pub use self::tracker::Tracker;
 pub use self::usage::{Usage, field};
 use crate::base::error::Result;
 use crate::format_err;
@@ -103,7 +103,7 @@ impl Cgroups {
             Some(memory) => memory.join("memory.memsw.limit_in_bytes").exists(),
             // The root has no limit files, so look one level down. Until `memory` is enabled there, assume so.
             None => {
-                let child = Path::new(MOUNT).join(TRACKERS);
+                let child = Path::new(MOUNT).join(HELPERS);
                 child.join("memory.swap.max").exists() || !child.join("memory.max").exists()
             }
         }

@@ -9,7 +9,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::usage::field;
-use super::{Cgroups, Leaf, members};
+use super::{Cgroups, ContainerCgroup, members};
 
 const V1_COUNTER: &str = "memory.oom_control";
 const V2_COUNTER: &str = "memory.events";
@@ -18,10 +18,10 @@ const REMOVAL_NOTICE_MS: u16 = 1000;
 
 impl Cgroups {
     /// The file in which a container's OOM kills are counted.
-    pub fn oom_counter(&self, leaf: &Leaf) -> PathBuf {
+    pub fn oom_counter(&self, cgroup: &ContainerCgroup) -> PathBuf {
         match self.v1("memory") {
-            Some(memory) => memory.join(&leaf.path).join(V1_COUNTER),
-            None => self.members_dir(leaf).join(V2_COUNTER),
+            Some(memory) => memory.join(&cgroup.path).join(V1_COUNTER),
+            None => self.members_dir(cgroup).join(V2_COUNTER),
         }
     }
 }

@@ -11,8 +11,8 @@ use cgroups_rs::fs::{Cgroup, hierarchies};
 use cgroups_rs::systemd::utils::expand_slice;
 use serde::{Deserialize, Serialize};
 
-use super::leaf::{Leaf, leaf_name};
-use super::members::TRACKERS;
+use super::container::{ContainerCgroup, leaf_name};
+use super::members::HELPERS;
 use super::{Cgroups, Driver};
 use crate::base::error::{Context, Result};
 use crate::base::id::Id;
@@ -27,7 +27,7 @@ pub struct Parent {
     /// By hierarchy, how many leading components of `path` existed before belay made the rest. Those must not be
     /// removed. A hierarchy in which belay has made nothing has no entry.
     pub(super) foreign_depth: BTreeMap<PathBuf, usize>,
-    /// Its folder in each hierarchy that had one when the create began, with the inode.
+    /// Its directory in each hierarchy that had one when the create began, with the inode.
     #[serde(skip)]
     inodes_at_start: Vec<(PathBuf, u64)>,
 }
@@ -45,9 +45,9 @@ impl Driver {
             (Self::Systemd, _) if parent.is_empty() => Ok("system.slice".into()),
             (Self::Cgroupfs, None) => {
                 ensure!(
-                    components.first() != Some(&TRACKERS),
+                    components.first() != Some(&HELPERS),
                     Invalid,
-                    "/{TRACKERS} is reserved for belay's own processes"
+                    "/{HELPERS} is reserved for belay's own processes"
                 );
                 Ok(components.iter().collect())
             }
@@ -99,7 +99,7 @@ impl Parent {
         self.inodes_at_start.is_empty()
     }
 
-    /// Whether a folder that was there at the start is gone, or is another one now.
+    /// Whether a directory that was there at the start is gone, or is another one now.
     pub fn has_vanished(&self) -> bool {
         let is_gone = |(dir, inode): &(PathBuf, u64)| match fs::if_exists(dir.metadata()) {
             Ok(found) => found.is_none_or(|found| found.ino() != *inode),
@@ -108,8 +108,8 @@ impl Parent {
         self.inodes_at_start.iter().any(is_gone)
     }
 
-    pub fn leaf(&self, id: &Id) -> Leaf {
-        Leaf { driver: self.driver, path: self.path.join(leaf_name(id)) }
+    pub fn container_cgroup(&self, id: &Id) -> ContainerCgroup {
+        ContainerCgroup { driver: self.driver, path: self.path.join(leaf_name(id)) }
     }
 }
 

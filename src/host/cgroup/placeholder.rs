@@ -10,9 +10,9 @@ use crate::base::id::Id;
 use crate::host::fs;
 
 impl Cgroups {
-    /// It is a plain folder under systemd too, which has no empty scopes. A parent that is gone is not made again.
+    /// It is a plain directory under systemd too, which has no empty scopes. A parent that is gone is not made again.
     pub fn make_placeholder(&self, parent: &Parent, sandbox: &Id) -> Result<()> {
-        let dir = self.placeholder_hierarchy().join(parent.leaf(sandbox).path);
+        let dir = self.placeholder_hierarchy().join(parent.container_cgroup(sandbox).path);
         match fs::if_exists(std::fs::create_dir(&dir)) {
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Ok(()),
             made => made.map(drop).with_context(|| format!("making cgroup {}", dir.display())),
@@ -22,8 +22,8 @@ impl Cgroups {
     /// The parent is unknown if the sandbox's record is damaged.
     pub fn remove_placeholder(&self, parent: Option<&Parent>, sandbox: &Id) -> Result<()> {
         let hierarchy = self.placeholder_hierarchy();
-        let leaf = parent.map(|parent| parent.leaf(sandbox)).or_else(|| self.search(hierarchy, sandbox));
-        leaf.map_or(Ok(()), |leaf| remove(&hierarchy.join(leaf.path), || Ok(())))
+        let cgroup = parent.map(|parent| parent.container_cgroup(sandbox)).or_else(|| self.search(hierarchy, sandbox));
+        cgroup.map_or(Ok(()), |cgroup| remove(&hierarchy.join(cgroup.path), || Ok(())))
     }
 
     /// One is enough for cadvisor to notice it.

@@ -12,7 +12,7 @@ use zbus::Connection;
 use zbus::zvariant::{DynamicType, Value};
 
 use super::members::{members, subtree};
-use super::{Cgroups, Driver, Leaf};
+use super::{Cgroups, ContainerCgroup, Driver};
 use crate::base::error::{Context, Result};
 use crate::{ensure, format_err};
 
@@ -50,7 +50,7 @@ impl Cgroups {
         match unit_name(path) {
             Some(slice) if subtree(&dir)?.len() <= 1 && members(&dir)?.is_empty() => {
                 stop_unit(slice)?;
-                // systemd removes the folder only if it knew the slice as active.
+                // systemd removes the directory only if it knew the slice as active.
                 let _ = std::fs::remove_dir(&dir);
                 await_job(STOP_TIMEOUT, || !dir.exists())
             }
@@ -59,7 +59,7 @@ impl Cgroups {
     }
 }
 
-impl Leaf {
+impl ContainerCgroup {
     pub async fn set_scope_properties(&self, properties: HashMap<&str, u64>) -> Result<()> {
         let properties = Vec::from_iter(properties.into_iter().map(|(name, value)| (name, Value::U64(value))));
         let until_reboot = true;

@@ -1,4 +1,4 @@
-//! Files and folders.
+//! Files and directories.
 
 mod usage;
 
@@ -24,12 +24,12 @@ pub fn if_exists<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Optio
     }
 }
 
-/// Makes a folder and any missing parents.
+/// Makes a directory and any missing parents.
 pub fn make_dir(path: &Path, mode: u32) -> Result<()> {
     DirBuilder::new().recursive(true).mode(mode).create(path).with_context(|| format!("making {}", path.display()))
 }
 
-/// The names in a folder, sorted by their bytes. A missing folder has none.
+/// The names in a directory, sorted by their bytes. A missing directory has none.
 pub fn names_in(dir: &Path) -> Result<Vec<String>> {
     let list = || -> io::Result<Vec<String>> {
         let entries = if_exists(dir.read_dir())?.into_iter().flatten();
@@ -81,7 +81,7 @@ pub fn path_of(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd())).into()
 }
 
-/// Removes a folder with all in it, or a file. It fails at a mount point rather than cross it.
+/// Removes a directory with all in it, or a file. It fails at a mount point rather than cross it.
 pub fn remove_tree(path: &Path) -> Result<()> {
     let remove = || {
         let root = match open_dir(path) {
@@ -116,14 +116,14 @@ fn mount_id(fd: BorrowedFd) -> io::Result<u64> {
     Ok(rustix::fs::statx(fd, c"", AtFlags::EMPTY_PATH, rustix::fs::StatxFlags::MNT_ID)?.stx_mnt_id)
 }
 
-/// What a walk does at a folder that is a mount point.
+/// What a walk does at a directory that is a mount point.
 #[derive(PartialEq)]
 pub(super) enum AtMount {
     Fail,
     Skip,
 }
 
-/// Visits everything below `dir`, contents before their folder. A container chooses how deep its tree is, so this
+/// Visits everything below `dir`, contents before their directory. A container chooses how deep its tree is, so this
 /// holds one descriptor and no stack frame per level, and checks that `..` leads back to where it came from.
 pub(super) fn walk(
     mut dir: OwnedFd,
@@ -145,7 +145,7 @@ pub(super) fn walk(
         } else if let Some((inode, name, siblings)) = above.pop() {
             dir = enter(&dir, c"..")?;
             if rustix::fs::fstat(&dir)?.st_ino != inode {
-                return Err(io::Error::other("a folder was moved meanwhile"));
+                return Err(io::Error::other("a directory was moved meanwhile"));
             }
             visit(dir.as_fd(), &name, true)?;
             pending = siblings;
@@ -155,12 +155,12 @@ pub(super) fn walk(
     }
 }
 
-/// Visits what is not a folder, and returns the folders' names.
+/// Visits what is not a directory, and returns the directories' names.
 fn visit_files(
     dir: &OwnedFd,
     visit: &mut impl FnMut(BorrowedFd, &CStr, bool) -> io::Result<()>,
 ) -> io::Result<Vec<std::ffi::CString>> {
-    let mut folders = Vec::new();
+    let mut directories = Vec::new();
     for entry in Dir::read_from(dir)? {
         let entry = entry?;
         let name = entry.file_name();
@@ -171,17 +171,17 @@ fn visit_files(
         };
         match kind {
             _ if name == c"." || name == c".." => {}
-            FileType::Directory => folders.push(name.to_owned()),
+            FileType::Directory => directories.push(name.to_owned()),
             _ => visit(dir.as_fd(), name, false)?,
         }
     }
-    Ok(folders)
+    Ok(directories)
 }
 
 /// A user and a group.
 pub type Owner = (u32, u32);
 
-/// Makes a folder with exactly this mode, whatever the umask.
+/// Makes a directory with exactly this mode, whatever the umask.
 pub fn make_dir_for(path: &Path, mode: u32, owner: Option<Owner>) -> Result<()> {
     make_dir(path, mode)?;
     grant(path, mode, owner)

@@ -235,7 +235,7 @@ mod tests {
     }
 
     #[test]
-    fn links_count_once_and_the_skipped_folder_not_at_all() {
+    fn links_count_once_and_the_skipped_directory_not_at_all() {
         let dir = tempfile::tempdir().unwrap();
         let at = |name: &str| dir.path().join(name);
         ["upper/a", "upper/work/b", "work/c"].iter().for_each(|name| write_mib(&at(name), 1));
@@ -294,7 +294,7 @@ mod tests {
 
     #[test]
     fn what_is_moved_is_counted_when_the_scan_and_the_mover_take_turns() {
-        // Batch threads on one CPU switch when one of them waits for a folder's lock. The mover inherits both settings.
+        // Batch threads on one CPU switch when one of them waits for a directory's lock. The mover inherits both settings.
         let thread = rustix::thread::gettid().as_raw_nonzero();
         let cpu = rustix::thread::sched_getcpu();
         let script = format!("taskset -pc {cpu} {thread} && chrt --batch -p 0 {thread}");

@@ -20,7 +20,7 @@ const ATTRIBUTE: &str = "security.selinux";
 const SYSTEM_TREES: [&str; 11] =
     ["/bin", "/boot", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/proc", "/sbin", "/sys", "/usr"];
 /// These may hold volumes, but also much else.
-const SYSTEM_FOLDERS: [&str; 16] = [
+const SYSTEM_DIRECTORIES: [&str; 16] = [
     "/",
     "/home",
     "/media",
@@ -45,7 +45,7 @@ pub fn relabel(volume: &Path, label: &Label, belay: &Layout, is_stopped: impl Fn
     ensure!(
         !is_of_system(volume, belay)?,
         Invalid,
-        "{} is a system folder, which is never relabelled",
+        "{} is a system directory, which is never relabelled",
         volume.display()
     );
     let label = label.to_string();
@@ -58,7 +58,7 @@ pub fn relabel(volume: &Path, label: &Label, belay: &Layout, is_stopped: impl Fn
     .with_context(|| format!("relabelling {}", volume.display()))
 }
 
-/// Labels one of belay's own folders, unless that has been done. New files in it inherit the label. Blocks.
+/// Labels one of belay's own directories, unless that has been done. New files in it inherit the label. Blocks.
 pub(super) fn relabel_once(dir: &Path, label: &Label) -> Result<()> {
     let label = label.to_string();
     if has_label(dir, &label) {
@@ -93,12 +93,12 @@ fn has_label(path: &Path, label: &str) -> bool {
     current[..length].split(|&byte| byte == 0).next() == Some(label.as_bytes())
 }
 
-/// Compares inodes, so that a folder is known through a bind mount too.
+/// Compares inodes, so that a directory is known through a bind mount too.
 fn is_of_system(volume: &Path, belay: &Layout) -> Result<bool> {
     let identify = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino()));
     let identity = identify(volume).context(volume.display())?;
-    let folders = SYSTEM_FOLDERS.iter().chain(&SYSTEM_TREES).map(Path::new);
-    let mut folders = folders.chain(belay.root.ancestors()).chain(belay.state.ancestors());
+    let directories = SYSTEM_DIRECTORIES.iter().chain(&SYSTEM_TREES).map(Path::new);
+    let mut directories = directories.chain(belay.root.ancestors()).chain(belay.state.ancestors());
     let is_in_tree = SYSTEM_TREES.iter().any(|tree| volume.starts_with(tree));
-    Ok(is_in_tree || folders.any(|folder| identify(folder).is_ok_and(|other| other == identity)))
+    Ok(is_in_tree || directories.any(|directory| identify(directory).is_ok_and(|other| other == identity)))
 }

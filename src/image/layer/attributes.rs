@@ -9,9 +9,9 @@ use rustix::io::{Errno, Result};
 
 use crate::host::fs::path_of;
 
-/// On a folder that hides its namesakes in the layers below.
+/// On a directory that hides its namesakes in the layers below.
 pub const OPAQUE: &str = "trusted.overlay.opaque";
-/// On a folder that the archive uses but does not list. Under this prefix no container sees it and no archive sets it.
+/// On a directory that the archive uses but does not list. Under this prefix no container sees it and no archive sets it.
 pub const IMPLIED: &str = "trusted.overlay.belay-implied";
 
 /// These would let an image redirect overlayfs to other files, choose its own SELinux label, or speak to the
@@ -62,7 +62,7 @@ impl Attributes {
             rustix::fs::chmodat(&dir, name, Mode::from_raw_mode(self.mode), AtFlags::empty())?;
         }
         self.set_xattrs(|key, value| match key.starts_with(b"user.") {
-            // Linux keeps these on files and folders alone.
+            // Linux keeps these on files and directories alone.
             true => Ok(()),
             false => rustix::fs::lsetxattr(path_of(&dir).join(name), key, value, XattrFlags::empty()),
         })?;
@@ -90,12 +90,12 @@ pub fn times(time: Timespec) -> Timestamps {
     Timestamps { last_access: time, last_modification: time }
 }
 
-pub fn mark(folder: impl AsFd, mark: &str) -> Result<()> {
-    rustix::fs::fsetxattr(folder, mark, b"y", XattrFlags::empty())
+pub fn mark(directory: impl AsFd, mark: &str) -> Result<()> {
+    rustix::fs::fsetxattr(directory, mark, b"y", XattrFlags::empty())
 }
 
-pub fn has_mark(folder: impl AsFd, mark: &str) -> Result<bool> {
-    match rustix::fs::fgetxattr(folder, mark, &mut [0; 1]) {
+pub fn has_mark(directory: impl AsFd, mark: &str) -> Result<bool> {
+    match rustix::fs::fgetxattr(directory, mark, &mut [0; 1]) {
         Err(Errno::NODATA) => Ok(false),
         outcome => outcome.map(|_| true),
     }

@@ -26,7 +26,7 @@ pub struct Entry {
 pub enum Content {
     File,
     SparseFile(Map),
-    Folder,
+    Directory,
     Symlink(Vec<u8>),
     HardLink(Vec<u8>),
     Node(rustix::fs::FileType, rustix::fs::Dev),
@@ -138,9 +138,9 @@ impl<R: BufRead> Entries<R> {
         };
 
         let mut content = match header.entry_type() {
-            EntryType::Regular if path.ends_with(b"/") => Content::Folder,
+            EntryType::Regular if path.ends_with(b"/") => Content::Directory,
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Content::File,
-            EntryType::Directory => Content::Folder,
+            EntryType::Directory => Content::Directory,
             EntryType::Symlink => Content::Symlink(target().ok_or_else(|| malformed("a link has no target"))?),
             EntryType::Link => Content::HardLink(target().ok_or_else(|| malformed("a link has no target"))?),
             EntryType::Char => node(rustix::fs::FileType::CharacterDevice),

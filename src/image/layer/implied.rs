@@ -1,6 +1,6 @@
 //! An archive may hold `tmp/x` and no `tmp/`, which leaves `/tmp` as the layers below have it. But overlayfs takes a
-//! folder's owner and mode from the topmost layer, and ours are unpacked side by side and shared between images, so
-//! none knows what lies below it. An image that would show a wrong folder gets one more layer, of folders alone.
+//! directory's owner and mode from the topmost layer, and ours are unpacked side by side and shared between images, so
+//! none knows what lies below it. An image that would show a wrong directory gets one more layer, of directories alone.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -25,16 +25,16 @@ impl Layer<'_> {
     }
 }
 
-/// Writes into an empty folder what must be laid over `layers` (bottom first), and tells whether there was anything.
+/// Writes into an empty directory what must be laid over `layers` (bottom first), and tells whether there was anything.
 pub fn restore(layers: &[PathBuf], into: &Path, cancel: &CancellationToken) -> Result<bool> {
     let layers: Vec<_> = layers.iter().rev().map(|layer| Layer(layer)).collect();
     let mut cover = Tree::open(into)?;
     Attributes::IMPLIED.apply(cover.exact(Path::new(""))?)?;
     let mut is_needed = false;
-    // Only a folder that several layers share can be wrong, or hold one that is. These are few.
+    // Only a directory that several layers share can be wrong, or hold one that is. These are few.
     let mut shared = vec![(PathBuf::new(), layers.iter().collect::<Vec<_>>())];
     while let Some((path, stack)) = shared.pop() {
-        for name in subfolders(&path, &stack[..stack.len().saturating_sub(1)])? {
+        for name in subdirectories(&path, &stack[..stack.len().saturating_sub(1)])? {
             ensure!(!cancel.is_cancelled(), Aborted, "the pull was cancelled");
             let below = merged(&path, &name, &stack)?;
             let child = path.join(&name);
@@ -43,7 +43,7 @@ pub fn restore(layers: &[PathBuf], into: &Path, cancel: &CancellationToken) -> R
             }
             let intended = intended(&child, &below)?;
             if Attributes::of(below[0].exact(&child)?)? != intended {
-                copy_folders(&child, &layers, &mut cover)?;
+                copy_directories(&child, &layers, &mut cover)?;
                 is_needed = true;
             }
             shared.push((child, below));
@@ -52,7 +52,7 @@ pub fn restore(layers: &[PathBuf], into: &Path, cancel: &CancellationToken) -> R
     Ok(is_needed)
 }
 
-fn subfolders(path: &Path, stack: &[&Layer]) -> Result<BTreeSet<OsString>> {
+fn subdirectories(path: &Path, stack: &[&Layer]) -> Result<BTreeSet<OsString>> {
     let mut names = BTreeSet::new();
     for layer in stack {
         for entry in Dir::new(layer.exact(path)?)? {
@@ -66,7 +66,7 @@ fn subfolders(path: &Path, stack: &[&Layer]) -> Result<BTreeSet<OsString>> {
     Ok(names)
 }
 
-/// The layers, top first, whose folder `parent/name` overlayfs merges.
+/// The layers, top first, whose directory `parent/name` overlayfs merges.
 fn merged<'a>(parent: &Path, name: &OsStr, stack: &[&'a Layer<'a>]) -> Result<Vec<&'a Layer<'a>>> {
     let mut merged = Vec::new();
     for &layer in stack {
@@ -83,19 +83,19 @@ fn merged<'a>(parent: &Path, name: &OsStr, stack: &[&'a Layer<'a>]) -> Result<Ve
     Ok(merged)
 }
 
-/// As the topmost archive that lists the folder has it.
+/// As the topmost archive that lists the directory has it.
 fn intended(path: &Path, stack: &[&Layer]) -> Result<Attributes> {
     for layer in stack {
-        let folder = layer.exact(path)?;
-        if !has_mark(&folder, IMPLIED)? {
-            return Ok(Attributes::of(&folder)?);
+        let directory = layer.exact(path)?;
+        if !has_mark(&directory, IMPLIED)? {
+            return Ok(Attributes::of(&directory)?);
         }
     }
     Ok(Attributes::IMPLIED)
 }
 
-/// The cover lies on top, so each folder on the way must be right as well.
-fn copy_folders(path: &Path, layers: &[Layer], cover: &mut Tree) -> Result<()> {
+/// The cover lies on top, so each directory on the way must be right as well.
+fn copy_directories(path: &Path, layers: &[Layer], cover: &mut Tree) -> Result<()> {
     let mut reached = PathBuf::new();
     let mut stack = layers.iter().collect::<Vec<_>>();
     for name in path {

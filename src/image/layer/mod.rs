@@ -1,4 +1,4 @@
-//! From the bytes of a blob to a folder, in one pass and with flat memory: hash, decompress, hash again, unpack.
+//! From the bytes of a blob to a directory, in one pass and with flat memory: hash, decompress, hash again, unpack.
 
 mod attributes;
 pub mod entries;
@@ -28,7 +28,7 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    /// Blocks until the chunks end. With no folder to unpack into, it only verifies.
+    /// Blocks until the chunks end. With no directory to unpack into, it only verifies.
     pub fn run(self, chunks: impl Iterator<Item = io::Result<Bytes>>, into: Option<&Path>) -> Result<Traits> {
         let mut chunks = chunks.take_while(|_| !self.cancel.is_cancelled());
         let verifier = self.digest.as_ref().map(Digest::verifier);

@@ -1,4 +1,4 @@
-//! Finding and making the folders of a layer as if it were the whole file system, so that no link leads out of it.
+//! Finding and making the directories of a layer as if it were the whole file system, so that no link leads out of it.
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,7 +10,7 @@ use rustix::io::{Errno, Result};
 
 use super::attributes::{self, Attributes, IMPLIED, OPAQUE};
 
-const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 const MOST_LINKS: u32 = 40;
 
 pub struct Tree {
@@ -18,36 +18,36 @@ pub struct Tree {
     pub has_implied_folders: bool,
 }
 
-/// A folder that is being changed, and gets its time back afterwards.
+/// A directory that is being changed, and gets its time back afterwards.
 pub struct Visit {
-    pub folder: OwnedFd,
+    pub directory: OwnedFd,
     modified: Timespec,
 }
 
 impl Visit {
-    pub fn begin(folder: OwnedFd) -> Result<Self> {
-        Ok(Self { modified: attributes::modified(&rustix::fs::fstat(&folder)?), folder })
+    pub fn begin(directory: OwnedFd) -> Result<Self> {
+        Ok(Self { modified: attributes::modified(&rustix::fs::fstat(&directory)?), directory })
     }
 
     pub fn end(self) -> Result<()> {
-        rustix::fs::futimens(&self.folder, &attributes::times(self.modified))
+        rustix::fs::futimens(&self.directory, &attributes::times(self.modified))
     }
 }
 
 impl Tree {
     pub fn open(root: &Path) -> Result<Self> {
-        Ok(Self { root: rustix::fs::openat(CWD, root, FOLDER, Mode::empty())?, has_implied_folders: false })
+        Ok(Self { root: rustix::fs::openat(CWD, root, DIRECTORY, Mode::empty())?, has_implied_folders: false })
     }
 
-    /// Opens a folder by a path with no links in it.
+    /// Opens a directory by a path with no links in it.
     pub fn exact(&self, path: &Path) -> Result<OwnedFd> {
         open_exact(&self.root, Path::new(".").join(path).as_os_str())
     }
 
-    /// Opens a folder, following links within the layer, and makes what is missing on the way.
+    /// Opens a directory, following links within the layer, and makes what is missing on the way.
     pub fn reach(&mut self, path: &Path) -> Result<OwnedFd> {
-        if let Ok(folder) = self.exact(path) {
-            return Ok(folder);
+        if let Ok(directory) = self.exact(path) {
+            return Ok(directory);
         }
         let mut ahead: Vec<OsString> = path.iter().rev().map(Into::into).collect();
         let mut reached = PathBuf::new();
@@ -70,7 +70,7 @@ impl Tree {
         self.exact(&reached)
     }
 
-    /// Sees to it that `name` is a folder, unless it is a link, whose target is returned.
+    /// Sees to it that `name` is a directory, unless it is a link, whose target is returned.
     fn step(&mut self, parent: OwnedFd, name: &OsStr) -> Result<Option<PathBuf>> {
         let found = look(&parent, name)?;
         match found.as_ref().map(kind) {
@@ -83,21 +83,21 @@ impl Tree {
             _ => {}
         }
         let parent = Visit::begin(parent)?;
-        let folder = make_folder(&parent.folder, name)?;
-        attributes::mark(&folder, IMPLIED)?;
-        Attributes::IMPLIED.apply(&folder)?;
+        let directory = make_directory(&parent.directory, name)?;
+        attributes::mark(&directory, IMPLIED)?;
+        Attributes::IMPLIED.apply(&directory)?;
         self.has_implied_folders = true;
         parent.end().map(|()| None)
     }
 }
 
-/// Makes a folder, or keeps the one that is there. One that replaces something else hides the layers below as that did.
-pub fn make_folder(parent: &OwnedFd, name: &OsStr) -> Result<OwnedFd> {
+/// Makes a directory, or keeps the one that is there. One that replaces something else hides the layers below as that did.
+pub fn make_directory(parent: &OwnedFd, name: &OsStr) -> Result<OwnedFd> {
     match rustix::fs::mkdirat(parent, name, Mode::RWXU) {
         Err(Errno::EXIST) if look(parent, name)?.as_ref().map(kind) != Some(FileType::Directory) => {
             rustix::fs::unlinkat(parent, name, AtFlags::empty())?;
-            let folder = make_folder(parent, name)?;
-            attributes::mark(&folder, OPAQUE).map(|()| folder)
+            let directory = make_directory(parent, name)?;
+            attributes::mark(&directory, OPAQUE).map(|()| directory)
         }
         Ok(()) | Err(Errno::EXIST) => open_exact(parent, name),
         Err(error) => Err(error),
@@ -105,7 +105,7 @@ pub fn make_folder(parent: &OwnedFd, name: &OsStr) -> Result<OwnedFd> {
 }
 
 pub fn open_exact(from: impl AsFd, path: &OsStr) -> Result<OwnedFd> {
-    rustix::fs::openat2(from, path, FOLDER, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)
+    rustix::fs::openat2(from, path, DIRECTORY, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)
 }
 
 pub fn look(parent: impl AsFd, name: &OsStr) -> Result<Option<Stat>> {

@@ -1,4 +1,4 @@
-//! Writes a tar stream out as a lower folder for overlayfs. Every change is made to one name in an open folder.
+//! Writes a tar stream out as a lower directory for overlayfs. Every change is made to one name in an open directory.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -34,7 +34,7 @@ pub struct Traits {
 pub fn unpack(tar: impl BufRead, into: &Path, cancel: &CancellationToken) -> Result<Traits> {
     let mut writer = Writer { entries: Entries::new(tar), tree: Tree::open(into)?, hides_lower_layers: false };
     Attributes::IMPLIED.apply(writer.tree.exact(Path::new(""))?)?;
-    // Neighbours in an archive mostly share their folder.
+    // Neighbours in an archive mostly share their directory.
     let mut current: Option<(PathBuf, Visit)> = None;
     while let Some(entry) = writer.entries.next()? {
         // A chain of links can make one small entry take a second.
@@ -52,8 +52,8 @@ pub fn unpack(tar: impl BufRead, into: &Path, cancel: &CancellationToken) -> Res
             };
             match name.as_bytes().strip_prefix(b".wh.") {
                 Some(b".wh..opq") if parent.as_os_str().is_empty() => writer.hides_lower_layers = true,
-                Some(hidden) => white_out(&visit.folder, OsStr::from_bytes(hidden))?,
-                None => writer.write(&visit.folder, name, &entry)?,
+                Some(hidden) => white_out(&visit.directory, OsStr::from_bytes(hidden))?,
+                None => writer.write(&visit.directory, name, &entry)?,
             }
             Ok(())
         };
@@ -86,12 +86,12 @@ impl<R: BufRead> Writer<R> {
                 }
                 entry.attributes.apply(&file)?;
             }
-            Content::Folder => {
-                let folder = tree::make_folder(dir, name)?;
-                if self.tree.has_implied_folders && attributes::has_mark(&folder, IMPLIED)? {
-                    rustix::fs::fremovexattr(&folder, IMPLIED)?;
+            Content::Directory => {
+                let directory = tree::make_directory(dir, name)?;
+                if self.tree.has_implied_folders && attributes::has_mark(&directory, IMPLIED)? {
+                    rustix::fs::fremovexattr(&directory, IMPLIED)?;
                 }
-                entry.attributes.apply(&folder)?;
+                entry.attributes.apply(&directory)?;
             }
             Content::Symlink(target) => {
                 replacing(dir, name, || rustix::fs::symlinkat(&target[..], dir, name))?;

@@ -40,7 +40,7 @@ impl<'a> BlobBody<'a> {
         loop {
             while self.pending.is_empty() {
                 let Self { position, size, .. } = *self;
-                let cut = || Failure::passing(format_err!(Unavailable, "cut off after {position} of {size} bytes"));
+                let cut = || Failure::retryable(format_err!(Unavailable, "cut off after {position} of {size} bytes"));
                 self.pending = self.http.chunk(&mut self.response).await?.ok_or_else(cut)?;
             }
             let is_skipped = self.position < wanted.start;

@@ -40,7 +40,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub fn passing(error: Error) -> Self {
+    pub fn retryable(error: Error) -> Self {
         Self { error, retry: Some(Duration::ZERO) }
     }
 
@@ -227,14 +227,14 @@ impl Http {
     fn classify(&self, problem: &legacy::Error) -> Failure {
         match connect_error(problem) {
             Some(ConnectError::Unreachable(error)) if self.has_answered.load(Relaxed) => {
-                Failure::passing(error.clone())
+                Failure::retryable(error.clone())
             }
             // A host that was never reached is not waited for: the next one may be there.
             Some(ConnectError::Unreachable(error) | ConnectError::Refused(error)) => error.clone().into(),
             None => match tls::refusal(problem) {
                 Some(refusal) => refusal.into(),
                 // The client's own text is only the name of an enum's variant.
-                None => Failure::passing(broken(problem.source().unwrap_or(problem))),
+                None => Failure::retryable(broken(problem.source().unwrap_or(problem))),
             },
         }
     }
@@ -248,7 +248,7 @@ impl Http {
 
     pub async fn chunk(&self, response: &mut Response) -> Result<Option<Bytes>, Failure> {
         while let Some(frame) = self.unless_stalled(response.body.frame()).await? {
-            let frame = frame.map_err(|problem| Failure::passing(broken(&problem).within("cut off")))?;
+            let frame = frame.map_err(|problem| Failure::retryable(broken(&problem).within("cut off")))?;
             if let Ok(chunk) = frame.into_data() {
                 return Ok(Some(chunk));
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::records::LAYER_RECORD;
-use super::{State, Store, unique_name};
+use super::{Store, StoreState, unique_name};
 use crate::base::error::Result;
 use crate::base::lock;
 use crate::base::retry::Backoff;
@@ -21,7 +21,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub(super) fn new(store: &Arc<Store>, state: &mut State, layers: Vec<String>) -> Self {
+    pub(super) fn new(store: &Arc<Store>, state: &mut StoreState, layers: Vec<String>) -> Self {
         state.hold(&layers);
         Self { store: store.clone(), layers }
     }
@@ -31,7 +31,7 @@ impl Lease {
         &self.layers
     }
 
-    /// The lower folders of an overlay, bottom first.
+    /// The lower directories of an overlay, bottom first.
     pub fn dirs(&self) -> Vec<PathBuf> {
         self.layers.iter().map(|name| self.store.layer_files(name)).collect()
     }
@@ -53,7 +53,8 @@ impl Drop for Lease {
     }
 }
 
-/// A folder for a layer in the making, or for an archive. Unless it has been moved into place, it is removed once dropped.
+/// A directory for a layer in the making, or for an archive. Unless it has been moved into place, it is removed once
+/// dropped.
 pub struct Scratch {
     store: Arc<Store>,
     path: PathBuf,
@@ -82,7 +83,7 @@ impl Drop for Scratch {
     }
 }
 
-impl State {
+impl StoreState {
     fn unused(&self) -> impl Iterator<Item = &String> {
         self.layers.iter().filter(|(_, slot)| self.is_recovered && slot.users == 0).map(|(name, _)| name)
     }
@@ -98,7 +99,7 @@ impl Store {
     }
 
     /// Starts a thread that lives until all garbage is gone, unless there is one.
-    pub(super) fn collect_soon(self: &Arc<Self>, state: &mut State) {
+    pub(super) fn collect_soon(self: &Arc<Self>, state: &mut StoreState) {
         if !state.is_collecting && state.has_garbage() {
             let store = self.clone();
             let thread =

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::records::{ImageRecord, LAYER_RECORD, encode, read};
-use super::{State, Store};
+use super::{Store, StoreState};
 use crate::base::error::{Context, Kind, Result};
 use crate::ensure;
 use crate::host::{self, fs};
@@ -30,7 +30,7 @@ impl Store {
         fs::sync_dir(&self.dir).and_then(|()| fs::sync_dir(&self.settings.root))?;
         let scratch = self.dir.join("scratch");
         let trash = fs::names_in(&scratch)?.iter().map(|name| scratch.join(name)).collect();
-        let mut state = State { trash, ..State::default() };
+        let mut state = StoreState { trash, ..StoreState::default() };
         for name in fs::names_in(&self.dir.join("layers"))? {
             let path = self.layer_path(&name).join(LAYER_RECORD);
             let record = self.salvage(&mut state, &path, read(&path));
@@ -57,7 +57,7 @@ impl Store {
         Ok(())
     }
 
-    fn check(&self, record: ImageRecord, path: &Path, state: &State) -> Result<ImageRecord> {
+    fn check(&self, record: ImageRecord, path: &Path, state: &StoreState) -> Result<ImageRecord> {
         ensure!(self.record_path(&record.image.id) == path, Invalid, "it describes another image");
         ensure!(!record.image.layers.is_empty(), Invalid, "it lists no layer");
         for name in &record.image.layers {
@@ -68,7 +68,7 @@ impl Store {
         Ok(record)
     }
 
-    fn admit(&self, mut records: Vec<ImageRecord>, state: &mut State) {
+    fn admit(&self, mut records: Vec<ImageRecord>, state: &mut StoreState) {
         records.sort_by_key(|record| std::cmp::Reverse(record.serial));
         let mut taken = BTreeSet::new();
         for mut record in records {
@@ -82,7 +82,7 @@ impl Store {
     }
 
     /// A damaged record is set aside. One that is newer than we are, or could not be read just now, stays as it is.
-    fn salvage<T>(&self, state: &mut State, path: &Path, record: Result<T>) -> Option<T> {
+    fn salvage<T>(&self, state: &mut StoreState, path: &Path, record: Result<T>) -> Option<T> {
         let error = match record {
             Ok(record) => return Some(record),
             Err(error) => error,

@@ -56,7 +56,7 @@ pub struct Store {
     dir: PathBuf,
     pull_stopped: Notify,
     /// Never held across I/O.
-    state: Mutex<State>,
+    state: Mutex<StoreState>,
     /// Held, on a blocking thread, across each change to `records/` or `layers/`. Taken before `state`.
     writer: Mutex<()>,
     /// Held while layers are deleted, so that a removal returns only once its space is free. Taken before `writer`.
@@ -64,7 +64,7 @@ pub struct Store {
 }
 
 #[derive(Default)]
-struct State {
+struct StoreState {
     images: BTreeMap<String, ImageRecord>,
     layers: HashMap<String, Slot>,
     pulls: Pulls,
@@ -179,7 +179,7 @@ impl Store {
         self.layer_path(name).join("fs")
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, StoreState> {
         lock(&self.state)
     }
 }
@@ -190,7 +190,7 @@ fn unique_name() -> String {
     format!("{}-{}", host::now(), COUNT.fetch_add(1, Relaxed))
 }
 
-impl State {
+impl StoreState {
     fn find(&self, name: &str) -> Result<Option<Arc<Image>>> {
         if let Some(record) = self.images.get(name) {
             return Ok(Some(record.image.clone()));

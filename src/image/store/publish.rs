@@ -44,7 +44,7 @@ struct Staged {
 }
 
 impl Scratch {
-    /// Has `write` fill a folder, and syncs that as a layer unless `write` returns `None`.
+    /// Has `write` fill a directory, and syncs that as a layer unless `write` returns `None`.
     fn stage(
         self,
         origin: Option<Origin>,
@@ -63,7 +63,7 @@ impl Scratch {
 }
 
 impl Store {
-    /// Has `unpack` fill a new layer. If the layer is here already, `unpack` gets no folder, and only verifies its
+    /// Has `unpack` fill a new layer. If the layer is here already, `unpack` gets no directory, and only verifies its
     /// input. The caller holds the name.
     pub(in crate::image) fn add_layer(
         self: &Arc<Self>,
@@ -140,7 +140,7 @@ impl Store {
             let dirs: Vec<_> = layers.iter().map(|name| self.layer_files(name)).collect();
             let write = |into: &Path| {
                 let is_needed =
-                    implied::restore(&dirs, into, cancel).context("merging its folders")? || dirs.is_empty();
+                    implied::restore(&dirs, into, cancel).context("merging its directories")? || dirs.is_empty();
                 Ok(is_needed.then(Traits::default))
             };
             if let Some(staged) = Scratch::new(self)?.stage(None, write)? {
@@ -151,7 +151,7 @@ impl Store {
         ensure!(
             layers.len() <= MOST_LAYERS,
             Invalid,
-            "its layers leave out folders that they use, which takes one more layer than the limit of {MOST_LAYERS}"
+            "its layers leave out directories that they use, which takes one more layer than the limit of {MOST_LAYERS}"
         );
         let sizes = layers.iter().map(|name| Ok(self.whole_layer(name)?.usage.bytes));
         // kubelet takes a size of zero for a broken image.

@@ -3,7 +3,7 @@
 //! ```text
 //! images/records/ID.json         an image: written after its layers, removed before them
 //! images/layers/NAME/fs/         a layer's files
-//! images/layers/NAME/layer.json  without it, the folder is only something to remove
+//! images/layers/NAME/layer.json  without it, the directory is only something to remove
 //! images/pulls/NAME.json         a pull that is running, or has stopped and keeps what has arrived
 //! images/downloads/NAME/         the pieces of a blob that such a pull names
 //! images/scratch/                on the way in or out

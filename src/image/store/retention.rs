@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::unfinished::{Entry, PullStatus};
-use super::{State, Store};
+use super::unfinished::{PullEntry, PullStatus};
+use super::{Store, StoreState};
 use crate::base::error::Result;
 use crate::image::workers::FILES;
 
@@ -76,7 +76,7 @@ impl Store {
     }
 }
 
-impl State {
+impl StoreState {
     pub(super) fn layers_in_images(&self) -> HashSet<&str> {
         self.images.values().flat_map(|record| &record.image.layers).map(String::as_str).collect()
     }
@@ -104,7 +104,7 @@ impl State {
     }
 
     /// Each with its size on disk.
-    fn kept_by<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = (Kept<'a>, u64)> {
+    fn kept_by<'a>(&'a self, entry: &'a PullEntry) -> impl Iterator<Item = (Kept<'a>, u64)> {
         let downloads = entry.downloads.iter().map(|download| (Kept::Download(&download.dir), download.usage().bytes));
         let names = entry.record.layers.iter().map(|layer| layer.diff_id.hex());
         downloads.chain(names.filter_map(|name| Some((Kept::Layer(name), self.layer(name)?.usage.bytes))))

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::records::{self, Origin, PullRecord, PulledLayer};
-use super::{State, Store, unique_name};
+use super::{Store, StoreState, unique_name};
 use crate::base::error::{Context, Result};
 use crate::base::text;
 use crate::format_err;
@@ -24,7 +24,7 @@ use crate::image::workers::FILES;
 #[derive(Default)]
 pub(super) struct Pulls {
     /// By the path of the record.
-    pub entries: BTreeMap<PathBuf, Entry>,
+    pub entries: BTreeMap<PathBuf, PullEntry>,
     /// By `download_key`. Each is here for as long as an entry has it.
     downloads: HashMap<String, SharedDownload>,
 }
@@ -37,7 +37,7 @@ struct SharedDownload {
 }
 
 /// All callers that pull one manifest under one name. It holds the layers, whether they are here yet or not.
-pub(super) struct Entry {
+pub(super) struct PullEntry {
     pub record: PullRecord,
     /// One for each layer of the record.
     pub downloads: Vec<Arc<Download>>,
@@ -139,20 +139,22 @@ impl Store {
     }
 
     /// What no readable record names is trash. Blocks.
-    pub(super) fn load_pulls(&self, state: &mut State) -> Result<()> {
-        let paths_in = |folder| {
-            let dir = self.dir.join(folder);
+    pub(super) fn load_pulls(&self, state: &mut StoreState) -> Result<()> {
+        let paths_in = |directory| {
+            let dir = self.dir.join(directory);
             fs::names_in(&dir).map(|names| names.into_iter().map(move |name| (dir.join(&name), name)))
         };
-        let mut folders = HashMap::new();
+        let mut directories = HashMap::new();
         for (path, name) in paths_in("downloads")? {
             let key = name.split('-').next().unwrap_or_default().to_owned();
-            state.trash.extend(folders.insert(key, path));
+            state.trash.extend(directories.insert(key, path));
         }
         for (path, _) in paths_in("pulls")? {
             match records::read(&path) {
                 Ok(record) => {
-                    state.add_pull(path, record, |key| folders.remove(key).unwrap_or_else(|| self.download_path(key)));
+                    state.add_pull(path, record, |key| {
+                        directories.remove(key).unwrap_or_else(|| self.download_path(key))
+                    });
                 }
                 Err(error) => {
                     tracing::warn!("a stopped pull will start over: {error}");
@@ -160,7 +162,7 @@ impl Store {
                 }
             }
         }
-        state.trash.extend(folders.into_values());
+        state.trash.extend(directories.into_values());
         for SharedDownload { download, .. } in state.pulls.downloads.values() {
             download.scan().unwrap_or_else(|error| tracing::warn!("{error}"));
         }
@@ -178,29 +180,29 @@ impl Store {
     pub fn running_pull(&self, name: &str) -> Option<PullStatus> {
         let name = name.parse::<Reference>().ok()?.to_string();
         let state = self.state();
-        let is_it = |entry: &&Entry| entry.callers > 0 && entry.record.name == name && !entry.downloads.is_empty();
+        let is_it = |entry: &&PullEntry| entry.callers > 0 && entry.record.name == name && !entry.downloads.is_empty();
         state.pulls.entries.values().find(is_it).map(|entry| state.status(entry, |_| true))
     }
 }
 
-impl State {
-    fn add_pull(&mut self, path: PathBuf, record: PullRecord, mut folder_for: impl FnMut(&str) -> PathBuf) {
+impl StoreState {
+    fn add_pull(&mut self, path: PathBuf, record: PullRecord, mut directory_for: impl FnMut(&str) -> PathBuf) {
         self.hold(&record.layer_names());
         let share = |layer: &PulledLayer| {
             let shared = self.pulls.downloads.entry(download_key(&record.registry, layer)).or_insert_with_key(|key| {
-                let download = Arc::new(Download::new(folder_for(key), layer.size));
+                let download = Arc::new(Download::new(directory_for(key), layer.size));
                 SharedDownload { entries: 0, download, lock: Arc::default() }
             });
             shared.entries += 1;
             shared.download.clone()
         };
         let downloads = record.layers.iter().map(share).collect();
-        self.pulls.entries.insert(path, Entry { record, downloads, callers: 0, since: Instant::now() });
+        self.pulls.entries.insert(path, PullEntry { record, downloads, callers: 0, since: Instant::now() });
     }
 
     /// Forgets a pull, and returns the paths that the caller must have removed.
     pub(super) fn take_pull(&mut self, path: PathBuf) -> Vec<PathBuf> {
-        let Some(Entry { record, .. }) = self.pulls.entries.remove(&path) else { return Vec::new() };
+        let Some(PullEntry { record, .. }) = self.pulls.entries.remove(&path) else { return Vec::new() };
         self.release(&record.layer_names());
         let mut paths = vec![path];
         for key in record.layers.iter().map(|layer| download_key(&record.registry, layer)) {
@@ -221,7 +223,7 @@ impl State {
     }
 
     /// `is_in_an_image` tells which layers do not count towards `disk_bytes`.
-    pub(super) fn status(&self, entry: &Entry, is_in_an_image: impl Fn(&str) -> bool) -> PullStatus {
+    pub(super) fn status(&self, entry: &PullEntry, is_in_an_image: impl Fn(&str) -> bool) -> PullStatus {
         let mut status = PullStatus {
             name: entry.record.name.clone(),
             is_running: entry.callers > 0,

@@ -12,7 +12,7 @@ use crate::base::api::LinuxContainerResources;
 use crate::base::error::{Error, Result};
 use crate::base::id::Id;
 use crate::base::lock;
-use crate::container::{Container, Exited, NewContainer, State, Status};
+use crate::container::{Container, ContainerResources, Exited, NewContainer, Status};
 use crate::ensure;
 use crate::lifecycle::{Cause, Effect, Event, Machine, Phase, Request, Verb};
 use crate::monitor::progress::Progress;
@@ -20,7 +20,7 @@ use crate::pod::changes;
 use crate::pod::machine::ContainerStep;
 use crate::pod::mailbox::{Call, Outcome};
 
-impl Owned for State {
+impl Owned for ContainerResources {
     type Step = ContainerStep;
     type Handle = Container;
     type Status = Status;
@@ -80,12 +80,12 @@ impl Owner {
         if !self.machine.add_container(id.clone()) {
             return Ok(Outcome::TooLate);
         }
-        self.insert(State::create(&self.sandbox.handle.node, new));
+        self.insert(ContainerResources::create(&self.sandbox.handle.node, new));
         Ok(Outcome::Done(id))
     }
 
     /// Takes over a container that an earlier daemon left. Its steps run once the owner has been spawned.
-    pub fn adopt(&mut self, (state, mut machine): (State, Machine<ContainerStep>)) {
+    pub fn adopt(&mut self, (state, mut machine): (ContainerResources, Machine<ContainerStep>)) {
         let id = state.container.id.clone();
         let effects = machine.take_effects();
         self.machine.containers.insert(id.clone(), machine);
@@ -93,7 +93,7 @@ impl Owner {
         self.carry_out_for_container(&id, &effects);
     }
 
-    fn insert(&mut self, state: State) {
+    fn insert(&mut self, state: ContainerResources) {
         let container = state.container.clone();
         lock(&self.index.containers).insert(container.id.clone(), container.clone());
         self.containers.insert(container.id.clone(), Box::new(Runner::new(container, state.status.clone(), state)));
@@ -148,7 +148,7 @@ impl Owner {
     }
 }
 
-fn publish(runner: &Runner<State>, machine: &Machine<ContainerStep>) {
+fn publish(runner: &Runner<ContainerResources>, machine: &Machine<ContainerStep>) {
     // A create whose rollback has failed is listed too, like anything else that is held and being retried.
     let is_newly_listed = runner.handle.progress() == Progress::Creating
         && matches!(machine.phase(), Phase::Ready | Phase::Starting | Phase::Retrying);
@@ -165,7 +165,7 @@ fn publish(runner: &Runner<State>, machine: &Machine<ContainerStep>) {
 }
 
 /// Settles what the caller will be told, while the timeline still ends with the step that is running.
-fn explain_abort(runner: &Runner<State>, pod: &str, cause: Cause) {
+fn explain_abort(runner: &Runner<ContainerResources>, pod: &str, cause: Cause) {
     let Container { record, timeline, span, .. } = &*runner.handle;
     let name = &record.metadata.name;
     let message = format!("container {name:?} of {pod} aborted during {}: {cause}", timeline.latest_action());

@@ -14,17 +14,17 @@ use crate::format_err;
 use crate::lifecycle::{Cause, Effect, Event, Goal, Phase, Request, Step as _, Verb};
 use crate::pod::changes;
 use crate::pod::machine::SandboxStep;
-use crate::pod::mailbox::{Call, Resources};
-use crate::pod::sandbox::{Failing, Sandbox, Snapshot, State, Teardown};
+use crate::pod::mailbox::{Call, PodSize};
+use crate::pod::sandbox::{Failing, Sandbox, SandboxResources, Snapshot, Teardown};
 
 /// Fewer failed passes of a teardown may be a passing fault, and are not worth an Event.
 const PASSES_BEFORE_REPORT: u32 = 3;
 
-impl Owned for State {
+impl Owned for SandboxResources {
     type Step = SandboxStep;
     type Handle = Sandbox;
     type Status = Snapshot;
-    type Size = Box<Resources>;
+    type Size = Box<PodSize>;
     type Exit = ();
     const NOUN: &str = "sandbox";
 
@@ -39,11 +39,11 @@ impl Owned for State {
         Some(self.work(verb, step)?.inspect(count).boxed())
     }
 
-    fn size_in(call: &Call) -> Option<Box<Resources>> {
+    fn size_in(call: &Call) -> Option<Box<PodSize>> {
         if let Call::ResizeSandbox(size) = call { Some(size.clone()) } else { None }
     }
 
-    fn resize(&mut self, size: Box<Resources>) -> BoxFuture<'_, Result<()>> {
+    fn resize(&mut self, size: Box<PodSize>) -> BoxFuture<'_, Result<()>> {
         self.resize(size).boxed()
     }
 

@@ -26,20 +26,20 @@ const PARENT_CHECK: Duration = Duration::from_millis(250);
 pub struct Owner {
     pub(super) index: Arc<Index>,
     pub(super) machine: PodMachine<Id>,
-    pub(super) sandbox: Runner<sandbox::State>,
-    pub(super) containers: BTreeMap<Id, Box<Runner<container::State>>>,
+    pub(super) sandbox: Runner<sandbox::SandboxResources>,
+    pub(super) containers: BTreeMap<Id, Box<Runner<container::ContainerResources>>>,
     pub(super) callers: Callers,
     /// Steps, resizes, stop signals, waits for an exit, and the retries of a deferred CNI DEL.
     pub(super) work: FuturesUnordered<BoxFuture<'static, Work>>,
 }
 
 pub(super) enum Work {
-    Sandbox(Finished<sandbox::State>),
-    Container(Id, Finished<container::State>),
+    Sandbox(Finished<sandbox::SandboxResources>),
+    Container(Id, Finished<container::ContainerResources>),
 }
 
 impl Owner {
-    pub fn new(index: &Arc<Index>, state: sandbox::State, machine: Machine<SandboxStep>) -> Self {
+    pub fn new(index: &Arc<Index>, state: sandbox::SandboxResources, machine: Machine<SandboxStep>) -> Self {
         let owner = Self {
             index: index.clone(),
             machine: PodMachine { sandbox: machine, containers: BTreeMap::new() },
@@ -119,7 +119,7 @@ impl Owner {
             }
             Work::Container(id, finished) => {
                 let Some(runner) = self.containers.get_mut(&id) else { return };
-                let publish = |runner: &Runner<container::State>, exit: container::Exited| {
+                let publish = |runner: &Runner<container::ContainerResources>, exit: container::Exited| {
                     runner.handle.span.in_scope(|| exit.publish(&runner.status));
                 };
                 (Some(id), runner.finish(finished, publish))

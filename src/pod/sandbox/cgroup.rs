@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::handle::Sandbox;
-use super::state::State;
+use super::resources::SandboxResources;
 use crate::base::error::Result;
 use crate::base::id::Id;
 use crate::host::cgroup::Parent;
 use crate::host::fs;
 use crate::node::Node;
 
-impl State {
+impl SandboxResources {
     /// Only if it was missing at the start. One that has vanished since is never made again.
     pub(super) async fn make_parent_cgroup(&mut self) -> Result<()> {
         let Some(parent) = self.parent.as_ref().filter(|parent| parent.is_claimed()) else { return Ok(()) };

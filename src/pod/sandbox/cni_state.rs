@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-use super::stored::{FailedDel, Note, Progress};
+use super::stored::{FailedDel, Note, RecordHeader};
 use crate::network::config::{Network, Plugin};
 use crate::network::result;
 
@@ -51,7 +51,7 @@ pub struct DeferredDel {
 
 impl CniState {
     /// Takes up what an earlier daemon recorded. `saved` is absent if the record was damaged.
-    pub fn recover(&mut self, progress: &Progress, notes: &[Note], saved: Option<&Network>) {
+    pub fn recover(&mut self, progress: &RecordHeader, notes: &[Note], saved: Option<&Network>) {
         if progress.started_plugins == 0 {
             return;
         }

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::state::{Answers, State};
+use super::resources::{Answers, SandboxResources};
 use super::steps::Step;
 use crate::base::error::{Context, Result};
 use crate::container::Container;
@@ -17,7 +17,7 @@ use crate::pod::mailbox::Call;
 /// How long runsc may take to delete a dead container, before gVisor is killed beneath it.
 const RUNSC_GRACE: Duration = Duration::from_secs(2);
 
-impl State {
+impl SandboxResources {
     pub(super) fn has_containers(&self) -> bool {
         !self.teardown.containers.is_empty() || self.unread_container.is_some()
     }
@@ -36,7 +36,7 @@ impl State {
 
     /// Stops the containers, and returns as soon as their processes are dead.
     pub(super) async fn kill_containers(&mut self) -> Result<()> {
-        let answers = self.ask_containers(Step::Processes);
+        let answers = self.ask_containers(Step::ContainerProcesses);
         self.container_stops = Some(answers.clone());
         let dead = async {
             join_all(self.teardown.containers.iter().map(|container| container.processes_ended())).await;

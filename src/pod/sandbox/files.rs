@@ -47,7 +47,7 @@ impl Sandbox {
         Ok(())
     }
 
-    /// The other files go with the pod's folder.
+    /// The other files go with the pod's directory.
     pub(super) fn remove_files(&self) -> Result<()> {
         fs::remove_file(&self.dir().join(RESOLV_CONF))?;
         mount::unmount(&self.dir().join(SHM))

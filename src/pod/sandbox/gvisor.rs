@@ -11,16 +11,16 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 use super::handle::Sandbox;
-use super::state::State;
-use super::stored::Progress;
+use super::resources::SandboxResources;
+use super::stored::RecordHeader;
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
 use crate::format_err;
-use crate::host::call::Call;
-use crate::host::cgroup::{Leaf, Parent, members};
+use crate::host::cgroup::{ContainerCgroup, Parent, members};
 use crate::host::namespace::Namespace;
 use crate::host::process::Identity;
 use crate::host::program::Program;
+use crate::host::subprocess::Subprocess;
 use crate::host::{fs, link, mount};
 use crate::monitor::kernel::Kernel;
 use crate::monitor::protocol::{PID_FILE, Runtime};
@@ -30,7 +30,7 @@ use crate::network::result;
 const TIMEOUT: Duration = Duration::from_secs(120);
 const NOBODY: u32 = 65534;
 
-impl State {
+impl SandboxResources {
     pub(super) async fn start_sentry(&mut self) -> Result<()> {
         let parent = self.parent.clone();
         self.sandbox.blocking(move |sandbox| sandbox.write_root_bundle(&sandbox.sentry_cgroup(parent))).await?;
@@ -43,7 +43,7 @@ impl State {
         let record = self.sandbox.blocking(move |sandbox| {
             let pid = std::fs::read_to_string(&pid_file).context(pid_file.display())?.trim().parse()?;
             let sentry = Identity::of(pid)?.ok_or_else(|| format_err!(Other, "gVisor ended at once"))?;
-            let progress = Progress { init: Some(sentry), ..progress };
+            let progress = RecordHeader { init: Some(sentry), ..progress };
             sandbox.write_progress(progress)?;
             Ok(progress)
         });
@@ -54,11 +54,14 @@ impl State {
     /// runsc is not asked, since nothing of the pod outlives these processes and files.
     pub(super) async fn kill_sentry(&mut self) -> Result<()> {
         let sandbox = &self.sandbox;
-        // runsc moves between the two cgroups, and is never in the tracker again once it has been killed in the other.
+        // runsc moves between the two cgroups, and is never in the helper cgroup again once it has been killed in the
+        // other.
         for _ in 0..2 {
-            sandbox.tracker().kill().await?;
+            sandbox.helper_cgroup().kill().await?;
             let parent = self.parent.clone();
-            sandbox.blocking(move |sandbox| sandbox.node.cgroups.remove_leaf(&sandbox.sentry_cgroup(parent))).await?;
+            sandbox
+                .blocking(move |sandbox| sandbox.node.cgroups.remove_container_cgroup(&sandbox.sentry_cgroup(parent)))
+                .await?;
         }
         let added = self.network.state().result();
         let remove = sandbox.blocking(move |sandbox| {
@@ -66,7 +69,7 @@ impl State {
             if let Err(error) = sandbox.restore_addresses(added) {
                 warn!("the pod's addresses were not put back for the CNI DEL: {error}");
             }
-            // Newer versions put their socket here when its path in the state folder would be too long.
+            // Newer versions put their socket here when its path in the state directory would be too long.
             fs::remove_file(format!("/var/run/runsc-{}.sock", sandbox.id).as_ref())?;
             mount::remove_dir(&sandbox.runtime().root)?;
             fs::remove_tree(&sandbox.root_bundle())
@@ -80,9 +83,9 @@ impl State {
         let runtime = sandbox.runtime();
         let words = [&[verb.as_ref()], options, &[OsStr::new(&*sandbox.id)]].concat();
         let args = runtime.global_args().into_iter().chain(words.into_iter().map(OsString::from));
-        let tracker = sandbox.tracker();
-        let call = Call::new(Program::new(&runtime.path, args), &tracker, TIMEOUT);
-        let call = async { Call { cancel: Some(&sandbox.token), ..call }.run().await?.success() };
+        let helper_cgroup = sandbox.helper_cgroup();
+        let call = Subprocess::new(Program::new(&runtime.path, args), &helper_cgroup, TIMEOUT);
+        let call = async { Subprocess { cancel: Some(&sandbox.token), ..call }.run().await?.success() };
         failpoint::around(format!("sandbox.runsc-{verb}"), &sandbox.id, call).await.map(drop)
     }
 }
@@ -118,9 +121,12 @@ impl Sandbox {
     }
 
     /// Blocks.
-    fn sentry_cgroup(&self, parent: Option<Arc<Parent>>) -> Leaf {
-        let leaf = parent.map_or_else(|| self.node.cgroups.find_leaf(&self.id), |parent| parent.leaf(&self.id));
-        leaf.of_sentry(&self.id)
+    fn sentry_cgroup(&self, parent: Option<Arc<Parent>>) -> ContainerCgroup {
+        let cgroup = parent.map_or_else(
+            || self.node.cgroups.find_container_cgroup(&self.id),
+            |parent| parent.container_cgroup(&self.id),
+        );
+        cgroup.of_sentry(&self.id)
     }
 
     /// gVisor takes the addresses off the interface, which is where a plugin's DEL looks to find its NAT rules. Blocks.
@@ -135,12 +141,12 @@ impl Sandbox {
     }
 
     /// Blocks.
-    fn write_root_bundle(&self, cgroup: &Leaf) -> Result<()> {
+    fn write_root_bundle(&self, cgroup: &ContainerCgroup) -> Result<()> {
         fs::make_dir_for(&self.root_bundle().join("rootfs"), 0o755, None)?;
         fs::write_for(&self.root_bundle().join("config.json"), self.root_spec(cgroup).to_string(), 0o600, None)
     }
 
-    fn root_spec(&self, cgroup: &Leaf) -> Value {
+    fn root_spec(&self, cgroup: &ContainerCgroup) -> Value {
         let pause = "/belay-monitor";
         let network =
             self.has_network().then(|| json!({"type": "network", "path": Namespace::Net.pin_in(&self.dir())}));

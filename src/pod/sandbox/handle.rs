@@ -18,10 +18,10 @@ use crate::base::error::{Error, Result};
 use crate::base::id::Id;
 use crate::container::{Container, CpuMeter, Pod};
 use crate::format_err;
-use crate::host::call::CallStatus;
-use crate::host::cgroup::{Parent, Tracker};
+use crate::host::cgroup::{HelperCgroup, Parent};
 use crate::host::namespace::Namespace;
 use crate::host::record::RecordFile;
+use crate::host::subprocess::SubprocessStatus;
 use crate::lifecycle::{Phase, Request, Timeline};
 use crate::monitor::progress::Progress;
 use crate::network::same_name::SameName;
@@ -38,7 +38,7 @@ pub struct Sandbox {
     /// The calls of the pod's start that have not succeeded yet.
     pub calls: Calls,
     /// The plugin call that is running now.
-    pub plugin: CallStatus,
+    pub plugin: SubprocessStatus,
     pub cpu: CpuMeter,
     pub(in crate::pod) mailbox: Mailbox,
     /// Fired by a person who gives up its CNI DEL.
@@ -199,12 +199,12 @@ impl Sandbox {
     }
 
     /// Holds the init, the process that makes a user namespace, and the calls that start gVisor.
-    pub(super) fn tracker(&self) -> Tracker {
-        self.node.cgroups.tracker(&self.id)
+    pub(super) fn helper_cgroup(&self) -> HelperCgroup {
+        self.node.cgroups.helper_cgroup(&self.id)
     }
 
-    pub(super) fn cni_tracker(&self) -> Tracker {
-        self.node.cgroups.tracker(&format!("{}-cni", self.id))
+    pub(super) fn cni_cgroup(&self) -> HelperCgroup {
+        self.node.cgroups.helper_cgroup(&format!("{}-cni", self.id))
     }
 
     pub(super) async fn blocking<T: Send + 'static>(

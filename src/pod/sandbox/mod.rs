@@ -1,7 +1,7 @@
 //! Sandboxes: the namespaces, the files and the network that a pod's containers share.
 //!
 //! [`steps`] lists all that a sandbox acquires and releases. The pod's owner task runs those steps on the sandbox's
-//! [`State`]. Everyone else has the [`Sandbox`], and reads the [`Snapshot`] that the owner last published.
+//! [`SandboxResources`]. Everyone else has the [`Sandbox`], and reads the [`Snapshot`] that the owner last published.
 
 mod calls;
 mod cgroup;
@@ -14,8 +14,8 @@ mod handle;
 mod isolation;
 mod namespaces;
 mod record;
+mod resources;
 mod snapshot;
-mod state;
 pub mod steps;
 mod stored;
 
@@ -25,7 +25,7 @@ pub use self::cni::WRITE_OFF_AFTER;
 pub use self::cni_state::CniState;
 pub use self::handle::Sandbox;
 pub(super) use self::isolation::Isolation;
+pub(super) use self::resources::{SandboxResources, Teardown};
 pub use self::snapshot::{Failing, Snapshot};
-pub(super) use self::state::{State, Teardown};
 pub use self::stored::{FirstCause, Record, Stage};
-pub(super) use self::stored::{Intent, Progress, Stored};
+pub(super) use self::stored::{Intent, RecordHeader, Stored};

@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use super::handle::Sandbox;
-use super::state::State;
-use super::stored::Progress;
+use super::resources::SandboxResources;
+use super::stored::RecordHeader;
 use crate::base::api::IdMapping;
 use crate::base::error::{Context, Result};
 use crate::host::namespace::Namespace;
 use crate::host::process::Identity;
 use crate::host::{fs, mount};
 use crate::monitor::client::Monitor;
-use crate::monitor::protocol::{Order, Report};
+use crate::monitor::protocol::{Job, Report};
 use crate::{bail, format_err};
 
 const MONITOR_TIMEOUT: Duration = Duration::from_secs(60);
 
-impl State {
+impl SandboxResources {
     pub(super) async fn make_namespaces(&mut self) -> Result<()> {
         let sandbox = &self.sandbox;
         let Some(id_maps) = sandbox.isolation.id_maps else {
@@ -26,7 +26,7 @@ impl State {
             });
             return make.await;
         };
-        let monitor = sandbox.launch(Order::UserNamespace(sandbox.isolation.setup.clone())).await?;
+        let monitor = sandbox.launch(Job::UserNamespace(sandbox.isolation.setup.clone())).await?;
         sandbox.report_of(&monitor).await?;
         let pid = monitor.pid();
         let map_and_pin = sandbox.blocking(move |sandbox| {
@@ -42,7 +42,7 @@ impl State {
     }
 
     pub(super) async fn remove_namespaces(&mut self) -> Result<()> {
-        self.sandbox.tracker().kill().await?;
+        self.sandbox.helper_cgroup().kill().await?;
         let unpin = self.sandbox.blocking(|sandbox| {
             mount::remove_file(&Namespace::Net.pin_in(&sandbox.dir()))?;
             mount::remove_dir(&sandbox.dir())
@@ -54,8 +54,8 @@ impl State {
         let sandbox = &self.sandbox;
         // Joining the user namespace ends the right to join anything else, so it comes last.
         let namespaces = sandbox.isolation.setup.namespaces.iter().rev().copied().collect();
-        let order = Order::Init { dir: sandbox.dir(), namespaces, labels: sandbox.record.labels.clone() };
-        let monitor = sandbox.launch(order).await?;
+        let job = Job::Init { dir: sandbox.dir(), namespaces, labels: sandbox.record.labels.clone() };
+        let monitor = sandbox.launch(job).await?;
         let Report::Forked(pid) = sandbox.report_of(&monitor).await? else {
             bail!(Other, "the monitor did not report the init")
         };
@@ -63,7 +63,7 @@ impl State {
         let pin_and_record = sandbox.blocking(move |sandbox| {
             let identity = Identity::of(pid)?.ok_or_else(|| format_err!(Other, "the init died at once"))?;
             Namespace::Pid.pin(pid, &sandbox.dir())?;
-            let progress = Progress { init: Some(identity), ..progress };
+            let progress = RecordHeader { init: Some(identity), ..progress };
             sandbox.write_progress(progress)?;
             Ok(progress)
         });
@@ -77,7 +77,7 @@ impl State {
     }
 
     pub(super) async fn stop_init(&mut self) -> Result<()> {
-        self.sandbox.tracker().kill().await
+        self.sandbox.helper_cgroup().kill().await
     }
 }
 
@@ -91,8 +91,8 @@ impl Sandbox {
         }
     }
 
-    async fn launch(&self, order: Order) -> Result<Monitor> {
-        Monitor::launch(&self.node.monitor, &self.id, &self.tracker(), order, &[]).await
+    async fn launch(&self, job: Job) -> Result<Monitor> {
+        Monitor::launch(&self.node.monitor, &self.id, &self.helper_cgroup(), job, &[]).await
     }
 
     async fn report_of(&self, monitor: &Monitor) -> Result<Report> {

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::handle::Sandbox;
-use super::state::State;
-use super::stored::{Intent, Note, Progress, Stage};
+use super::resources::SandboxResources;
+use super::stored::{Intent, Note, RecordHeader, Stage};
 use crate::base::error::Result;
-use crate::pod::mailbox::Resources;
+use crate::pod::mailbox::PodSize;
 
-impl State {
+impl SandboxResources {
     pub(super) async fn write_record(&mut self) -> Result<()> {
         let write = self.sandbox.blocking(|sandbox| {
             let cgroups = &sandbox.node.cgroups;
             let path = cgroups.driver.parent_path(sandbox.record.config.cgroup_parent())?;
             let parent = sandbox.node.parent_claims.claim(cgroups, &sandbox.id, path);
-            sandbox.file().create(&Progress::NEW, &Intent { sandbox: &sandbox.record, parent: &parent })?;
+            sandbox.file().create(&RecordHeader::NEW, &Intent { sandbox: &sandbox.record, parent: &parent })?;
             Ok(parent)
         });
         self.parent = Some(Arc::new(write.await?));
@@ -40,7 +40,7 @@ impl State {
     /// What the plugins have left running is spared from here on.
     pub(super) async fn commit(&mut self) -> Result<()> {
         if self.sandbox.has_network() {
-            self.sandbox.cni_tracker().remove_without_killing().await?;
+            self.sandbox.cni_cgroup().remove_without_killing().await?;
         }
         self.progress.stage = Stage::Ready;
         self.sandbox.save(self.progress).await
@@ -58,7 +58,7 @@ impl State {
     }
 
     /// The new size holds in memory even if it cannot be written.
-    pub async fn resize(&mut self, resources: Box<Resources>) -> Result<()> {
+    pub async fn resize(&mut self, resources: Box<PodSize>) -> Result<()> {
         self.resources = Some(resources.clone());
         self.sandbox.append(Note::Resources(resources)).await
     }
@@ -69,12 +69,12 @@ impl Sandbox {
         self.blocking(move |sandbox| sandbox.file().append(&note)).await
     }
 
-    pub(super) async fn save(self: &Arc<Self>, progress: Progress) -> Result<()> {
+    pub(super) async fn save(self: &Arc<Self>, progress: RecordHeader) -> Result<()> {
         self.blocking(move |sandbox| sandbox.write_progress(progress)).await
     }
 
     /// For the teardown, which must go on even when the disk refuses. Recovery would only repeat some of it.
-    pub(super) async fn try_save(self: &Arc<Self>, progress: Progress) -> Result<()> {
+    pub(super) async fn try_save(self: &Arc<Self>, progress: RecordHeader) -> Result<()> {
         let write = self.blocking(move |sandbox| {
             if let Err(error) = sandbox.write_progress(progress)
                 && sandbox.file().path().exists()
@@ -87,7 +87,7 @@ impl Sandbox {
     }
 
     /// Blocks.
-    pub(super) fn write_progress(&self, progress: Progress) -> Result<()> {
+    pub(super) fn write_progress(&self, progress: RecordHeader) -> Result<()> {
         self.file().set_progress(&progress).map(drop)
     }
 }

@@ -12,7 +12,7 @@ use crate::container::Container;
 use crate::format_err;
 use crate::host::cgroup::Parent;
 use crate::lifecycle::{Cause, Phase};
-use crate::pod::mailbox::Resources;
+use crate::pod::mailbox::PodSize;
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -27,7 +27,7 @@ pub struct Snapshot {
     pub parent: Option<Arc<Parent>>,
     pub cni: CniState,
     pub abandoned: Option<Box<Abandonment>>,
-    pub resources: Option<Box<Resources>>,
+    pub resources: Option<Box<PodSize>>,
     pub containers: Vec<Arc<Container>>,
     pub unread_container: Option<Error>,
     /// What the create's callers were told, if it did not succeed.

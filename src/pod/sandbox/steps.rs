@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::handle::Sandbox;
-use super::state::State;
+use super::resources::SandboxResources;
 use crate::base::error::Result;
 use crate::lifecycle::Verb::{self, Acquire, Release};
 use crate::lifecycle::{self, Request};
@@ -34,12 +34,12 @@ pub enum Step {
     /// gVisor's kernel, in the placeholder's cgroup. It takes over the addresses of the network.
     Sentry,
     /// Its release stops every container, and waits only until none can still run.
-    Processes,
+    ContainerProcesses,
     /// Marks the record as ready. It stays last, because a sandbox has no start to run later steps.
     Commit,
 }
 
-impl State {
+impl SandboxResources {
     /// `None` if there is nothing to do. There is no wildcard, so a step without its release does not compile.
     pub fn work(&mut self, verb: Verb, step: Step) -> Option<BoxFuture<'_, Result<()>>> {
         Some(match (step, verb) {
@@ -50,8 +50,8 @@ impl State {
             (Step::Listing, Release) if self.progress.deferred_at.is_none() => return None,
             (Step::Listing, Release) => self.mark_removed().boxed(),
             // CreateContainer and StartContainer make what these release.
-            (Step::ContainerRecords | Step::Containers | Step::Processes, Acquire) => return None,
-            (Step::ContainerRecords | Step::Processes, Release) if !self.has_containers() => return None,
+            (Step::ContainerRecords | Step::Containers | Step::ContainerProcesses, Acquire) => return None,
+            (Step::ContainerRecords | Step::ContainerProcesses, Release) if !self.has_containers() => return None,
             (Step::ContainerRecords, Release) => self.ask_containers(step).boxed(),
             (Step::Cgroup, Acquire) => self.make_parent_cgroup().boxed(),
             (Step::Cgroup, Release) => self.release_parent_cgroup().boxed(),
@@ -68,7 +68,7 @@ impl State {
             (Step::Placeholder, Release) => self.remove_placeholder().boxed(),
             (Step::Sentry, Acquire) => self.start_sentry().boxed(),
             (Step::Sentry, Release) => self.kill_sentry().boxed(),
-            (Step::Processes, Release) => self.kill_containers().boxed(),
+            (Step::ContainerProcesses, Release) => self.kill_containers().boxed(),
             (Step::Commit, Acquire) => self.commit().boxed(),
             (Step::Commit, Release) => self.record_goal().boxed(),
         })
@@ -89,7 +89,9 @@ impl Step {
     pub fn is_resource_of(self, sandbox: &Sandbox, has_containers: bool) -> bool {
         match self {
             // The placeholder is part of the cgroup.
-            Self::Listing | Self::ContainerRecords | Self::Placeholder | Self::Processes | Self::Commit => false,
+            Self::Listing | Self::ContainerRecords | Self::Placeholder | Self::ContainerProcesses | Self::Commit => {
+                false
+            }
             Self::Containers => has_containers,
             _ => self.applies_to(sandbox),
         }
@@ -98,7 +100,7 @@ impl Step {
     /// What this step's release asks of every container.
     pub fn request_to_containers(self) -> Option<Request> {
         match self {
-            Self::Processes | Self::Containers => Some(Request::KILL),
+            Self::ContainerProcesses | Self::Containers => Some(Request::KILL),
             Self::ContainerRecords => Some(Request::Remove),
             _ => None,
         }
@@ -117,12 +119,14 @@ impl lifecycle::Step for Step {
     fn is_needed_by(self, later: Self) -> bool {
         match self {
             Self::Record | Self::Listing | Self::ContainerRecords => true,
-            Self::Cgroup => matches!(later, Self::Placeholder | Self::Sentry | Self::Processes | Self::Containers),
-            Self::Namespaces => matches!(later, Self::Network | Self::Sentry | Self::Processes),
-            Self::Files | Self::Network => matches!(later, Self::Sentry | Self::Processes),
+            Self::Cgroup => {
+                matches!(later, Self::Placeholder | Self::Sentry | Self::ContainerProcesses | Self::Containers)
+            }
+            Self::Namespaces => matches!(later, Self::Network | Self::Sentry | Self::ContainerProcesses),
+            Self::Files | Self::Network => matches!(later, Self::Sentry | Self::ContainerProcesses),
             Self::Placeholder => later == Self::Sentry,
             // Killing the init or the sentry is one more way to kill the containers.
-            Self::Init | Self::Sentry | Self::Processes | Self::Containers | Self::Commit => false,
+            Self::Init | Self::Sentry | Self::ContainerProcesses | Self::Containers | Self::Commit => false,
         }
     }
 }

@@ -16,9 +16,9 @@ use crate::lifecycle::Goal;
 use crate::monitor::kernel::Kernel;
 use crate::network::attachment::Attachment;
 use crate::node::Handler;
-use crate::pod::mailbox::Resources;
+use crate::pod::mailbox::PodSize;
 
-pub type Stored = Contents<Progress, Intent<Record, Option<Parent>>, Note>;
+pub type Stored = Contents<RecordHeader, Intent<Record, Option<Parent>>, Note>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -43,7 +43,7 @@ pub struct Intent<R, P> {
 
 /// None of this is synced. After a power cut it may be older than the truth, which only makes the teardown do more.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Progress {
+pub struct RecordHeader {
     pub stage: Stage,
     /// How many plugins, from the first, have been started for an ADD. It goes back to 0 once each has had its DEL.
     #[serde(rename = "owed")]
@@ -81,7 +81,7 @@ pub enum Note {
     CniDelFailed(Box<FailedDel>),
     /// A deferred DEL has succeeded, or has been given up.
     CniDelEnded,
-    Resources(Box<Resources>),
+    Resources(Box<PodSize>),
     FirstCause(Box<FirstCause>),
 }
 
@@ -133,7 +133,7 @@ impl Record {
     }
 }
 
-impl Progress {
+impl RecordHeader {
     pub const NEW: Self = Self {
         stage: Stage::Creating,
         started_plugins: 0,

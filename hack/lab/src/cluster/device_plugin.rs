@@ -17,7 +17,7 @@ mod api {
     tonic::include_proto!("v1beta1");
 }
 
-/// kubelet uses this folder whatever its root is.
+/// kubelet uses this directory whatever its root is.
 const SOCKETS: &str = "/var/lib/kubelet/device-plugins";
 
 struct OneDevice {

@@ -56,12 +56,12 @@ pub enum Hold {
     Gate(Gate),
     Crawl(Rule),
     Mount(DeadMount),
-    Hook(HookFolder),
+    Hook(HookDirectory),
 }
 
-pub struct HookFolder(PathBuf);
+pub struct HookDirectory(PathBuf);
 
-impl Drop for HookFolder {
+impl Drop for HookDirectory {
     fn drop(&mut self) {
         let _ = fs::write(self.0.join("go"), "");
     }
@@ -71,7 +71,7 @@ impl Site<'_> {
     /// Returns the manifest with what makes its container `main` wait there. `pod_name` is the name that kubelet will
     /// give the pod.
     pub fn hold(self, wait: Wait, pod_name: &str, manifest: Manifest) -> Result<(Hold, Manifest)> {
-        let folder = self.node.dir.join("holds").join(pod_name);
+        let directory = self.node.dir.join("holds").join(pod_name);
         Ok(match wait {
             Wait::Add => (Hold::Gate(self.node.cni.hold_add_of(pod_name)), manifest),
             Wait::Pull => {
@@ -81,15 +81,18 @@ impl Site<'_> {
                 (Hold::Crawl(crawl), manifest.main(json!({"image": self.registry.push(pod_name, &image)})))
             }
             Wait::DeadMount => {
-                let manifest = manifest.host_path("dead", &folder.join("data"));
-                (Hold::Mount(DeadMount::at(folder)?), manifest)
+                let manifest = manifest.host_path("dead", &directory.join("data"));
+                (Hold::Mount(DeadMount::at(directory)?), manifest)
             }
             Wait::OciCreate => self.hold_oci_runtime("create:before", pod_name, manifest),
             Wait::OciStart => self.hold_oci_runtime("start:before", pod_name, manifest),
             Wait::PostStart => {
-                fs::create_dir_all(&folder)?;
+                fs::create_dir_all(&directory)?;
                 let script = "touch /hook/began; until [ -e /hook/go ]; do sleep 1; done";
-                (Hold::Hook(HookFolder(folder.clone())), manifest.host_path("hook", &folder).hook("postStart", script))
+                (
+                    Hold::Hook(HookDirectory(directory.clone())),
+                    manifest.host_path("hook", &directory).hook("postStart", script),
+                )
             }
         })
     }
@@ -118,7 +121,9 @@ impl Hold {
             Self::Gate(gate) => gate.reached().await.map(drop),
             Self::Crawl(crawl) => crawl.reached().await.map(drop),
             Self::Mount(mount) => mount.reached().await,
-            Self::Hook(HookFolder(folder)) => eventually(async || Ok(folder.join("began").metadata().map(drop)?)).await,
+            Self::Hook(HookDirectory(directory)) => {
+                eventually(async || Ok(directory.join("began").metadata().map(drop)?)).await
+            }
         }
     }
 

@@ -53,9 +53,9 @@ impl Manifest {
         self
     }
 
-    /// Mounts a folder of the node at `/NAME` in `main`.
-    pub fn host_path(mut self, name: &str, folder: &Path) -> Self {
-        push(&mut self.0["spec"]["volumes"], json!({"name": name, "hostPath": {"path": folder}}));
+    /// Mounts a directory of the node at `/NAME` in `main`.
+    pub fn host_path(mut self, name: &str, directory: &Path) -> Self {
+        push(&mut self.0["spec"]["volumes"], json!({"name": name, "hostPath": {"path": directory}}));
         push(
             &mut self.0["spec"]["containers"][0]["volumeMounts"],
             json!({"name": name, "mountPath": format!("/{name}")}),

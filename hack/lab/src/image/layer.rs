@@ -110,8 +110,9 @@ impl Layer {
     pub fn busybox() -> Result<Self> {
         let users = "root:x:0:0::/root:/bin/sh\nwww:x:33:33::/var/www:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n";
         let groups = "root:x:0:\nwww:x:33:\nstaff:x:50:www\nnogroup:x:65534:\n";
-        let folders = ["bin", "dev", "etc", "proc", "root", "run", "sys", "var", "var/www"].map(Entry::dir);
-        let layer = Self::of(folders).with(Entry::dir("tmp").mode(0o1777)).with(Entry::symlink("var/run", "../run"));
+        let directories = ["bin", "dev", "etc", "proc", "root", "run", "sys", "var", "var/www"].map(Entry::dir);
+        let layer =
+            Self::of(directories).with(Entry::dir("tmp").mode(0o1777)).with(Entry::symlink("var/run", "../run"));
         let layer = layer.file("etc/passwd", users).file("etc/group", groups).program("busybox", "bin/busybox")?;
         let applets = String::from_utf8(std::process::Command::new("busybox").arg("--list").output()?.stdout)?;
         let links = applets.lines().filter(|applet| *applet != "busybox");

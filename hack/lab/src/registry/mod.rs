@@ -30,7 +30,7 @@ impl Node {
         Ok(Registry::start(self).await?.push("busybox:latest", &Image::busybox()?.build()))
     }
 
-    /// Writes `hosts.toml` for a registry, and returns the folder that it is in.
+    /// Writes `hosts.toml` for a registry, and returns the directory that it is in.
     pub fn configure_registry(&self, registry: &str, hosts_toml: impl AsRef<[u8]>) -> Result<std::path::PathBuf> {
         let dir = self.registry_config_dir().join(registry);
         std::fs::create_dir_all(&dir)?;

@@ -57,7 +57,7 @@ impl Bare {
         Ok(floor)
     }
 
-    /// crun's own example, with the pod's network and cgroup, on a plain folder.
+    /// crun's own example, with the pod's network and cgroup, on a plain directory.
     fn write_bundle(&self, rootfs: &Path) -> Result<()> {
         tar::Archive::new(&Layer::busybox()?.archive()[..]).unpack(rootfs)?;
         fs::create_dir_all(BUNDLE)?;

@@ -42,10 +42,10 @@ pub struct Options {
     runtimes: Vec<Runtime>,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     passes: u8,
-    /// The folder for bench.md, bench.json and bench.svg
+    /// The directory for bench.md, bench.json and bench.svg
     #[arg(long, default_value = "target/bench", overrides_with = "out")]
     out: PathBuf,
-    /// The folder that keeps the large image between runs
+    /// The directory that keeps the large image between runs
     #[arg(long, default_value = "target/bench/image")]
     cache: PathBuf,
 }

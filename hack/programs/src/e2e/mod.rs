@@ -24,7 +24,7 @@ use belay_lab::registry::Registry;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The folder for the journal and the logs. A test with a result there is not run again
+    /// The directory for the journal and the logs. A test with a result there is not run again
     #[arg(long)]
     out: PathBuf,
     /// Run containerd, from PATH, in belay's place

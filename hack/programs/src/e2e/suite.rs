@@ -12,7 +12,7 @@ use super::journal::Outcome;
 use super::policy;
 use belay_lab::cluster::Cluster;
 
-const FOLDERS: [&str; 2] = ["test/e2e/common/", "test/e2e/node/"];
+const DIRECTORIES: [&str; 2] = ["test/e2e/common/", "test/e2e/node/"];
 const SELECTED: &str = r"\[NodeConformance\]|\[Conformance\]|Pods Extended|UserNamespaces|SidecarContainers|InPlace";
 /// The last four are about volumes that kubelet fills by itself.
 const LEFT_OUT: &str = r"\[Serial\]|\[Disruptive\]|\[Flaky\]|\[Alpha\]|\[Feature:Alpha\]|\[Feature:OffByDefault\]|\[sig-storage\] (Secrets|ConfigMap|Projected|Downward API)";
@@ -23,7 +23,7 @@ pub async fn list(scratch: &Path) -> Result<Vec<String>> {
     command.args(["-ginkgo.dry-run", "-ginkgo.focus", SELECTED, "-ginkgo.skip", LEFT_OUT]).stdout(Stdio::null());
     let is_ours = |test: &Value| {
         let file = test["LeafNodeLocation"]["FileName"].as_str().unwrap_or_default();
-        test["State"] == "passed" && FOLDERS.iter().any(|folder| file.contains(folder))
+        test["State"] == "passed" && DIRECTORIES.iter().any(|directory| file.contains(directory))
     };
     let reports = run_for_reports(command, &scratch.join("list.json")).await?;
     let mut names: Vec<_> = reports.iter().filter(|test| is_ours(test)).map(name_of).collect();

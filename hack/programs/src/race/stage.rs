@@ -49,7 +49,7 @@ impl<'a> Stage<'a> {
     pub async fn held(&self) -> Result<Census> {
         let is_strict = self.runtime == Runtime::Belay;
         let counts = |kind, name: &str| match kind {
-            // crun makes this once, for the first container that has a masked folder, and uses it for all.
+            // crun makes this once, for the first container that has a masked directory, and uses it for all.
             Kind::File if name.ends_with("/oci/.empty-directory") => false,
             Kind::File | Kind::Descriptor | Kind::Cgroup => is_strict,
             // Plugin calls that overlap are against belay's rules, but no leak.
@@ -110,7 +110,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Makes a pod's parent cgroup and log folder, and returns its config.
+    /// Makes a pod's parent cgroup and log directory, and returns its config.
     pub fn admit(&self, name: &str) -> Result<PodSandboxConfig> {
         let pod = pod(name)
             .label("io.kubernetes.pod.name", name)

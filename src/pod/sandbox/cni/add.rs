@@ -4,11 +4,11 @@ use futures_util::future::join_all;
 use tokio::sync::MutexGuard;
 use tokio::time::timeout;
 
-use super::{PodNetwork, Progress, SHORT_TRY, Snapshot};
+use super::{PodNetwork, RecordHeader, SHORT_TRY, Snapshot};
 use crate::base::error::Result;
 use crate::base::failpoint;
-use crate::host::call::Failure;
 use crate::host::namespace::{Namespace, set_sysctls};
+use crate::host::subprocess::Failure;
 use crate::lifecycle::Request;
 use crate::network::attachment::Attachment;
 use crate::network::config::type_of;
@@ -23,7 +23,7 @@ use crate::{bail, ensure};
 const FAILED_ADDS_PER_NAME: usize = 3;
 
 impl PodNetwork {
-    pub async fn add(&mut self, progress: &mut Progress) -> Result<()> {
+    pub async fn add(&mut self, progress: &mut RecordHeader) -> Result<()> {
         let sandbox = self.sandbox.clone();
         let Some(attachment) = &sandbox.record.attachment else { return Ok(()) };
         let locks = tokio::select! {
@@ -45,14 +45,19 @@ impl PodNetwork {
         sandbox.blocking(|sandbox| sandbox.in_network(|| set_sysctls(&sandbox.isolation.network_sysctls))).await
     }
 
-    async fn add_each(&mut self, sandbox: &Sandbox, attachment: &Attachment, progress: &mut Progress) -> Result<()> {
-        let tracker = sandbox.cni_tracker();
+    async fn add_each(
+        &mut self,
+        sandbox: &Sandbox,
+        attachment: &Attachment,
+        progress: &mut RecordHeader,
+    ) -> Result<()> {
+        let helper_cgroup = sandbox.cni_cgroup();
         let netns = Namespace::Net.pin_in(&sandbox.dir());
         let runner = PluginRunner {
             id: &sandbox.id,
             attachment,
             netns: Some(&netns),
-            tracker: &tracker,
+            helper_cgroup: &helper_cgroup,
             status: &sandbox.plugin,
         };
         let mut previous = None;
@@ -75,7 +80,7 @@ impl PodNetwork {
         previous.as_ref().map_or(Ok(()), result::require_address)
     }
 
-    async fn set_started_plugins(&mut self, progress: &mut Progress, count: usize) -> Result<()> {
+    async fn set_started_plugins(&mut self, progress: &mut RecordHeader, count: usize) -> Result<()> {
         self.update(|state| state.started_plugins = count);
         progress.started_plugins = count;
         self.sandbox.save(*progress).await
@@ -102,7 +107,7 @@ impl PodNetwork {
         let calls = announcement.lock_calls().await;
         for other in earlier {
             // An earlier daemon may have left one of its plugins running.
-            other.cni_tracker().kill().await?;
+            other.cni_cgroup().kill().await?;
         }
         Ok([adds, calls])
     }

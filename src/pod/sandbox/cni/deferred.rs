@@ -11,7 +11,7 @@ use super::{DeferredDel, PodNetwork};
 use crate::base::error::Error;
 use crate::base::retry::back_off;
 use crate::host::now;
-use crate::host::share::{DEFERRED_DEL_FILES, FileReservation};
+use crate::host::quota::{DEFERRED_DEL_FILES, FileReservation};
 use crate::lifecycle::Request;
 use crate::pod::mailbox::Call;
 use crate::pod::sandbox::handle::Sandbox;

@@ -79,7 +79,7 @@ impl PodNetwork {
     async fn del_under_name_lock(&mut self, limit: TimeLimit) -> Result<(), DelError> {
         let sandbox = self.sandbox.clone();
         // A descendant of the ADD could otherwise allocate after the DEL.
-        sandbox.cni_tracker().kill().await?;
+        sandbox.cni_cgroup().kill().await?;
         self.remove_stand_in().await?;
         let busy = || DelError::Namesake(format_err!(Other, "another CNI call of this name is running"));
         let _name_lock = tokio::select! {
@@ -173,7 +173,7 @@ impl PodNetwork {
         if !failures.is_empty() && self.state.deferred.is_some() && calls.netns.is_some() {
             failures.extend(self.forget_addresses_if_unlinked().await.err());
         }
-        sandbox.cni_tracker().remove_without_killing().await?;
+        sandbox.cni_cgroup().remove_without_killing().await?;
         self.remove_stand_in().await?;
         let network = attachment.network.clone();
         let sweep = blocking(move || leases::sweep_empty(&network));
@@ -256,9 +256,9 @@ impl PodNetwork {
         if let Some(Value::Object(result)) = added.as_mut().filter(|_| !is_saved) {
             result.insert("cniVersion".into(), attachment.network.version.clone().into());
         }
-        let tracker = &sandbox.cni_tracker();
+        let helper_cgroup = &sandbox.cni_cgroup();
         let netns = calls.netns.as_deref();
-        let runner = PluginRunner { id: &sandbox.id, attachment, netns, tracker, status: &sandbox.plugin };
+        let runner = PluginRunner { id: &sandbox.id, attachment, netns, helper_cgroup, status: &sandbox.plugin };
         let cut_short = CancellationToken::new();
         let mut del = std::pin::pin!(runner.del(plugin, added.as_ref(), calls.limit.for_next_call(), &cut_short));
         let reason = tokio::select! {

@@ -20,7 +20,7 @@ pub use self::deferred::WRITE_OFF_AFTER;
 use super::cni_state::{CniState, DeferredDel};
 use super::handle::Sandbox;
 use super::snapshot::Snapshot;
-use super::stored::{FailedDel, Note, Progress};
+use super::stored::{FailedDel, Note, RecordHeader};
 use crate::base::error::Result;
 
 /// What a DEL gets when a pod is waiting and there is no more time: enough for a healthy plugin.

@@ -5,7 +5,7 @@ use std::time::Instant;
 use tracing::warn;
 
 use super::del::{DelError, TimeLimit};
-use super::{CniState, DeferredDel, PodNetwork, Progress};
+use super::{CniState, DeferredDel, PodNetwork, RecordHeader};
 use crate::base::error::{Context, Kind, Result};
 use crate::base::failpoint;
 use crate::host::namespace::Namespace;
@@ -15,9 +15,9 @@ use crate::pod::sandbox::handle::Sandbox;
 
 impl PodNetwork {
     /// If this succeeds and the DEL is deferred, the owner runs [`Self::take_deferred_del`].
-    pub async fn release(&mut self, progress: &mut Progress) -> Result<()> {
+    pub async fn release(&mut self, progress: &mut RecordHeader) -> Result<()> {
         if self.state.started_plugins == 0 {
-            return self.sandbox.cni_tracker().kill().await;
+            return self.sandbox.cni_cgroup().kill().await;
         }
         if self.is_del_deferred() {
             return Ok(());
@@ -39,7 +39,7 @@ impl PodNetwork {
         self.sandbox.try_save(*progress).await
     }
 
-    async fn try_del_in_hold(&mut self, progress: &mut Progress) -> Result<(), DelError> {
+    async fn try_del_in_hold(&mut self, progress: &mut RecordHeader) -> Result<(), DelError> {
         let is_first = self.state.del_began.is_none();
         if is_first {
             self.update(|state| (state.is_connected, state.del_began) = (false, Some(Instant::now())));
@@ -58,7 +58,7 @@ impl PodNetwork {
         deleted
     }
 
-    async fn defer_del(&mut self, progress: &mut Progress, why: DelError) -> Result<()> {
+    async fn defer_del(&mut self, progress: &mut RecordHeader, why: DelError) -> Result<()> {
         self.begin_part("deferral of the CNI DEL".into());
         let addresses =
             self.sandbox.blocking(|sandbox| sandbox.in_pinned_network(|| link::addresses(INTERFACE))).await?;

@@ -89,11 +89,11 @@ pub async fn run(
         stage.daemon.remove_image(&image.id).await?;
     }
     let mut pre_stops = 0;
-    for folder in fs::read_dir(storm.notes(""))? {
-        let folder = folder?.path();
-        pre_stops += usize::from(folder.join("began").exists());
-        if folder.join("began").exists() != folder.join("finished").exists() {
-            faults.add(format!("a preStop hook was cut short: {}", folder.display()));
+    for directory in fs::read_dir(storm.notes(""))? {
+        let directory = directory?.path();
+        pre_stops += usize::from(directory.join("began").exists());
+        if directory.join("began").exists() != directory.join("finished").exists() {
+            faults.add(format!("a preStop hook was cut short: {}", directory.display()));
         }
     }
     if pre_stops < size.slow {

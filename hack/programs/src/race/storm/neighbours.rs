@@ -92,7 +92,7 @@ pub async fn run(stage: &Stage<'_>, faults: &Faults, size: Neighbours) -> Result
     let (timeouts, Neighbours { pulls, probes, processes, .. }) = (timeouts.iter().sum::<usize>(), size);
     let summary = format!(
         "{lives} pods lived in {span:?} beside {pulls} crawling pulls, {bursts} bursts of {probes} probes, {timeouts} \
-         probes that timed out among {processes} processes, and {measurements} measurements of a renamed folder\n{}",
+         probes that timed out among {processes} processes, and {measurements} measurements of a renamed directory\n{}",
         busy.table_beside(&quiet)
     );
     Ok((summary, busy.slowest()))

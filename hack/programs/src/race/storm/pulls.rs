@@ -92,7 +92,7 @@ pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, goal: Goal) 
         belay.pull(&image.name).await?;
     }
     // Nothing is discarded: each pull that was kept has now been completed.
-    let is_empty = |folder: &&str| files_in(&belay.root.join("images").join(folder)).is_empty();
+    let is_empty = |directory: &&str| files_in(&belay.root.join("images").join(directory)).is_empty();
     let is_tidy = async || ["pulls", "downloads", "scratch"].iter().all(is_empty).then_some(()).context("stray files");
     faults.note(eventually(is_tidy).await);
     faults.note(check_and_remove(belay, &images).await);

@@ -12,7 +12,7 @@ use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
 
 use super::blocking;
-use super::cgroup::Tracker;
+use super::cgroup::HelperCgroup;
 use super::process::Process;
 use super::program::Program;
 use crate::base::error::{Error, Result};
@@ -25,18 +25,18 @@ pub const GRACE: Duration = Duration::from_millis(250);
 const STDOUT_LIMIT: usize = 1 << 20;
 const STDERR_KEPT: usize = 4096;
 
-pub struct Call<'a> {
+pub struct Subprocess<'a> {
     pub program: Program,
     pub input: Vec<u8>,
     /// A timeout or a cancel kills everything in here.
-    pub tracker: &'a Tracker,
+    pub helper_cgroup: &'a HelperCgroup,
     pub timeout: Duration,
     pub cancel: Option<&'a CancellationToken>,
-    pub status: Option<&'a CallStatus>,
+    pub status: Option<&'a SubprocessStatus>,
 }
 
 /// The program that is running, if one is, for `belay explain`.
-pub type CallStatus = Mutex<Option<Running>>;
+pub type SubprocessStatus = Mutex<Option<Running>>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Running {
@@ -75,16 +75,16 @@ impl From<Failure> for Error {
     }
 }
 
-impl<'a> Call<'a> {
-    pub fn new(program: Program, tracker: &'a Tracker, timeout: Duration) -> Self {
-        Self { program, input: Vec::new(), tracker, timeout, cancel: None, status: None }
+impl<'a> Subprocess<'a> {
+    pub fn new(program: Program, helper_cgroup: &'a HelperCgroup, timeout: Duration) -> Self {
+        Self { program, input: Vec::new(), helper_cgroup, timeout, cancel: None, status: None }
     }
 
     /// Must be awaited to its end, or the child is left running.
     pub async fn run(mut self) -> Result<Output, Failure> {
         let program = self.program.path.clone();
         let (child, stdout, stderr) = self.start().await.map_err(|error| Failure { error, started: false })?;
-        let unwatched = CallStatus::default();
+        let unwatched = SubprocessStatus::default();
         let status = self.status.unwrap_or(&unwatched);
         *lock(status) = Some(Running { program, pid: child.pid(), stderr: Vec::new() });
         let cancelled = async {
@@ -103,7 +103,7 @@ impl<'a> Call<'a> {
         match outcome {
             Ok((code, stdout)) => Ok(Output { code, stdout, stderr }),
             Err(error) => {
-                let killed = self.tracker.kill().await;
+                let killed = self.helper_cgroup.kill().await;
                 child.reap_later();
                 Err(Failure { error: killed.err().map_or(error.clone(), |stuck| stuck.within(error)), started: true })
             }
@@ -113,13 +113,14 @@ impl<'a> Call<'a> {
     async fn start(&mut self) -> Result<(Process, pipe::Receiver, pipe::Receiver)> {
         let program = std::mem::take(&mut self.program);
         let input = std::mem::take(&mut self.input);
-        let tracker = self.tracker.clone();
+        let helper_cgroup = self.helper_cgroup.clone();
         blocking(move || {
             // A file, not a pipe: the program gets all its input even if the daemon dies now.
             let stdin = File::from(rustix::fs::memfd_create(c"stdin", MemfdFlags::CLOEXEC)?);
             stdin.write_all_at(&input, 0)?;
             let ((stdout, to_stdout), (stderr, to_stderr)) = (output_pipe()?, output_pipe()?);
-            let child = program.spawn(&tracker, [stdin.as_fd(), to_stdout.as_fd(), to_stderr.as_fd()].map(Some))?;
+            let child =
+                program.spawn(&helper_cgroup, [stdin.as_fd(), to_stdout.as_fd(), to_stderr.as_fd()].map(Some))?;
             Ok((child, stdout, stderr))
         })
         .await
@@ -137,7 +138,7 @@ async fn collect(
     child: &Process,
     stdout: &pipe::Receiver,
     stderr: &pipe::Receiver,
-    status: &CallStatus,
+    status: &SubprocessStatus,
 ) -> Result<(i32, Vec<u8>)> {
     let mut output = Vec::new();
     let mut keep_stdout = |bytes: &[u8]| {

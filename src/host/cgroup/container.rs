@@ -13,7 +13,7 @@ use crate::base::id::Id;
 
 /// The OCI runtime makes it, below the pod's parent cgroup.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Leaf {
+pub struct ContainerCgroup {
     pub driver: Driver,
     /// Below each hierarchy's root.
     pub path: PathBuf,
@@ -27,7 +27,7 @@ pub(super) fn leaf_name(id: &Id) -> String {
     format!("{PREFIX}-{id}.scope")
 }
 
-impl Leaf {
+impl ContainerCgroup {
     /// The cgroup at `path` and its owner, if it has a name that this or an earlier release gives: `crio-ID.scope`,
     /// `belay-ID.scope`, `ID` or `ID-cni`.
     pub fn at(path: &Path) -> Option<(Id, Self)> {
@@ -48,7 +48,7 @@ impl Leaf {
         Self { driver, path: Path::new(parent).join(leaf_name(container)) }
     }
 
-    /// The cgroup beside this one in which a gVisor pod runs. It is a plain folder under systemd too.
+    /// The cgroup beside this one in which a gVisor pod runs. It is a plain directory under systemd too.
     pub fn of_sentry(&self, sandbox: &Id) -> Self {
         Self { driver: Driver::Cgroupfs, path: self.path.with_file_name(leaf_name(sandbox)) }
     }
@@ -67,36 +67,36 @@ impl Leaf {
 
 impl Cgroups {
     /// Does nothing on v2, where the OCI runtime can be left to do it.
-    pub fn lift_v1_cpu_quota(&self, leaf: &Leaf) -> Result<()> {
-        let lift = |cpu: &Path| CpuController::new(cpu.join(&leaf.path), cpu.to_owned(), false).set_cfs_quota(-1);
+    pub fn lift_v1_cpu_quota(&self, cgroup: &ContainerCgroup) -> Result<()> {
+        let lift = |cpu: &Path| CpuController::new(cpu.join(&cgroup.path), cpu.to_owned(), false).set_cfs_quota(-1);
         self.v1("cpu").map_or(Ok(()), lift).context("lifting the CPU quota")
     }
 
     /// Where a container's processes are listed.
-    pub fn members_dir(&self, leaf: &Leaf) -> PathBuf {
-        self.primary().join(&leaf.path)
+    pub fn members_dir(&self, cgroup: &ContainerCgroup) -> PathBuf {
+        self.primary().join(&cgroup.path)
     }
 
     /// Kills what is in a container's cgroup and removes it, whatever the OCI runtime has done or left undone.
-    pub fn remove_leaf(&self, leaf: &Leaf) -> Result<()> {
-        if let (Driver::Systemd, Some(scope)) = (leaf.driver, unit_name(&leaf.path)) {
-            kill_members(&self.members_dir(leaf))?;
+    pub fn remove_container_cgroup(&self, cgroup: &ContainerCgroup) -> Result<()> {
+        if let (Driver::Systemd, Some(scope)) = (cgroup.driver, unit_name(&cgroup.path)) {
+            kill_members(&self.members_dir(cgroup))?;
             stop_unit(scope)?;
         }
-        self.mounts().map(|mount| mount.join(&leaf.path)).try_for_each(|dir| remove(&dir, || kill_members(&dir)))
+        self.mounts().map(|mount| mount.join(&cgroup.path)).try_for_each(|dir| remove(&dir, || kill_members(&dir)))
     }
 
     /// Searches for the cgroup of a container whose record is lost.
-    pub fn find_leaf(&self, container: &Id) -> Leaf {
-        let nowhere = || Leaf { driver: Driver::Cgroupfs, path: container.to_string().into() };
+    pub fn find_container_cgroup(&self, container: &Id) -> ContainerCgroup {
+        let nowhere = || ContainerCgroup { driver: Driver::Cgroupfs, path: container.to_string().into() };
         self.search(self.primary(), container).unwrap_or_else(nowhere)
     }
 
-    pub(super) fn search(&self, hierarchy: &Path, id: &Id) -> Option<Leaf> {
+    pub(super) fn search(&self, hierarchy: &Path, id: &Id) -> Option<ContainerCgroup> {
         let dirs = subtree(hierarchy).unwrap_or_default().into_iter();
         let mut leaves = dirs
-            .filter(|dir| !dir.starts_with(self.trackers_dir()))
-            .filter_map(|dir| Leaf::at(dir.strip_prefix(hierarchy).ok()?));
-        leaves.find(|(owner, _)| owner == id).map(|(_, leaf)| leaf)
+            .filter(|dir| !dir.starts_with(self.helpers_dir()))
+            .filter_map(|dir| ContainerCgroup::at(dir.strip_prefix(hierarchy).ok()?));
+        leaves.find(|(owner, _)| owner == id).map(|(_, cgroup)| cgroup)
     }
 }

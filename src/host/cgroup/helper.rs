@@ -9,13 +9,13 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use super::Cgroups;
-use super::members::{TRACKERS, kill_members, members, remove, write};
+use super::members::{HELPERS, kill_members, members, remove, write};
 use crate::base::error::{Context, Result};
 use crate::host::{blocking, fs};
 
 /// Exists from the first spawn until `kill` or `remove_without_killing`.
 #[derive(Clone, Debug)]
-pub struct Tracker {
+pub struct HelperCgroup {
     dir: PathBuf,
     is_v2: bool,
     /// If systemd tracks units in a v1 hierarchy, a child joins this cgroup there, so that stopping the daemon's unit
@@ -23,7 +23,7 @@ pub struct Tracker {
     outside_unit: Option<PathBuf>,
 }
 
-/// What a child needs in order to start inside a tracker.
+/// What a child needs in order to start inside a helper cgroup.
 pub(in crate::host) struct CgroupFds {
     pub v2: Option<OwnedFd>,
     pub v1_tasks: Vec<OwnedFd>,
@@ -32,23 +32,27 @@ pub(in crate::host) struct CgroupFds {
 impl Cgroups {
     /// Makes the cgroups that stay for good.
     pub fn prepare(&self) -> Result<()> {
-        [self.trackers_dir()].into_iter().chain(self.outside_unit()).try_for_each(|dir| fs::make_dir(&dir, 0o755))
+        [self.helpers_dir()].into_iter().chain(self.outside_unit()).try_for_each(|dir| fs::make_dir(&dir, 0o755))
     }
 
-    pub fn tracker(&self, name: &str) -> Tracker {
-        Tracker { dir: self.trackers_dir().join(name), is_v2: self.v2().is_some(), outside_unit: self.outside_unit() }
+    pub fn helper_cgroup(&self, name: &str) -> HelperCgroup {
+        HelperCgroup {
+            dir: self.helpers_dir().join(name),
+            is_v2: self.v2().is_some(),
+            outside_unit: self.outside_unit(),
+        }
     }
 
-    pub fn trackers_dir(&self) -> PathBuf {
-        self.v2().unwrap_or(self.primary()).join(TRACKERS)
+    pub fn helpers_dir(&self) -> PathBuf {
+        self.v2().unwrap_or(self.primary()).join(HELPERS)
     }
 
     fn outside_unit(&self) -> Option<PathBuf> {
-        self.v1("name=systemd").map(|mount| mount.join(TRACKERS))
+        self.v1("name=systemd").map(|mount| mount.join(HELPERS))
     }
 }
 
-impl Tracker {
+impl HelperCgroup {
     pub fn dir(&self) -> &Path {
         &self.dir
     }

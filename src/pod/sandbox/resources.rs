@@ -11,7 +11,7 @@ use super::cni::PodNetwork;
 use super::handle::Sandbox;
 use super::isolation::Isolation;
 use super::snapshot::Snapshot;
-use super::stored::{FirstCause, Intent, Note, Progress, Record, Stage, Stored};
+use super::stored::{FirstCause, Intent, Note, Record, RecordHeader, Stage, Stored};
 use crate::base::api::PodSandboxMetadata;
 use crate::base::error::{Error, Result};
 use crate::base::id::Id;
@@ -19,7 +19,7 @@ use crate::container::Container;
 use crate::host::cgroup::Parent;
 use crate::lifecycle::Goal;
 use crate::node::Node;
-use crate::pod::mailbox::{Mailbox, Resources};
+use crate::pod::mailbox::{Mailbox, PodSize};
 
 /// A new sandbox is left out of lists for this long. kubelet backs off after a failed create only if it never saw it.
 const LISTED_AFTER: Duration = Duration::from_secs(1);
@@ -27,20 +27,20 @@ const LISTED_AFTER: Duration = Duration::from_secs(1);
 /// The first error among the containers' answers to a request.
 pub(super) type Answers = Shared<BoxFuture<'static, Result<()>>>;
 
-pub struct State {
+pub struct SandboxResources {
     pub sandbox: Arc<Sandbox>,
     /// No step reads this, and only the network writes to it, since an address must be known before its step ends.
     pub snapshot: watch::Sender<Snapshot>,
     /// As last written to the record.
-    pub(super) progress: Progress,
+    pub(super) progress: RecordHeader,
     /// Known once the record is written.
     pub(super) parent: Option<Arc<Parent>>,
     pub network: PodNetwork,
-    pub(super) resources: Option<Box<Resources>>,
+    pub(super) resources: Option<Box<PodSize>>,
     /// Why the record of one more container could not be read. This daemon can neither list nor stop that one.
     pub(super) unread_container: Option<Error>,
     pub teardown: Teardown,
-    /// From the release of `Processes` until that of `Containers`.
+    /// From the release of `ContainerProcesses` until that of `Containers`.
     pub(super) container_stops: Option<Answers>,
 }
 
@@ -52,7 +52,7 @@ pub struct Teardown {
     pub containers: Vec<Arc<Container>>,
 }
 
-impl State {
+impl SandboxResources {
     /// `others` are the node's other sandboxes.
     pub fn new<'a>(
         node: &Arc<Node>,
@@ -88,7 +88,7 @@ impl State {
         Self {
             sandbox,
             snapshot,
-            progress: Progress::NEW,
+            progress: RecordHeader::NEW,
             parent: None,
             network,
             resources: None,
@@ -163,6 +163,6 @@ impl State {
     pub fn stand_in(node: &Arc<Node>, id: Id, mailbox: Mailbox) -> Self {
         let record = Record::stand_in(&id, &node.boot_id);
         let state = Self::new(node, id, record, Isolation::default(), mailbox, std::iter::empty());
-        Self { progress: Progress { is_removed: true, ..Progress::NEW }, ..state }
+        Self { progress: RecordHeader { is_removed: true, ..RecordHeader::NEW }, ..state }
     }
 }

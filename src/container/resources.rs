@@ -21,7 +21,7 @@ use crate::image::Lease;
 use crate::monitor::progress::{Progress, Run};
 use crate::node::Node;
 
-pub struct State {
+pub struct ContainerResources {
     pub container: Arc<Container>,
     pub status: watch::Sender<Status>,
     /// Why the create or the start has failed, as the owner tells it.
@@ -46,7 +46,7 @@ pub struct State {
     pub(super) is_left_over: bool,
 }
 
-impl State {
+impl ContainerResources {
     pub fn create(node: &Arc<Node>, new: NewContainer) -> Self {
         let NewContainer { id, record, plan, layers } = new;
         let state = Self::new(node, id, record, Progress::Creating, layers, &plan.pod.span);

@@ -1,7 +1,7 @@
-//! Shares of tokio's pool of 512 blocking threads, and of the daemon's limit on open files.
+//! Quotas of tokio's pool of 512 blocking threads, and of the daemon's limit on open files.
 //!
-//! Work that a pod, an image or a client can make slow or plentiful runs in its share, and waits for a turn without
-//! holding a thread. The shares add up to a small part of the pool. The rest is for [`blocking`], which starts and
+//! Work that a pod, an image or a client can make slow or plentiful runs in its quota, and waits for a turn without
+//! holding a thread. The quotas add up to a small part of the pool. The rest is for [`blocking`], which starts and
 //! stops pods and reads exits, and so never queues behind such work.
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,35 +14,35 @@ use crate::base::error::Result;
 use crate::ensure;
 
 /// Measuring the size of a container's files.
-pub static SCANS: Share = Share::new(4);
+pub static SCANS: ThreadQuota = ThreadQuota::new(4);
 /// Removing a container's files.
-pub static REMOVALS: Share = Share::new(16);
+pub static REMOVALS: ThreadQuota = ThreadQuota::new(16);
 /// Starting an exec.
-pub static EXECS: Share = Share::new(16);
+pub static EXECS: ThreadQuota = ThreadQuota::new(16);
 /// Checking on an exec at its timeout, and removing what a failed one has left. Its answer waits for that, and must
 /// not queue behind other execs' starts.
-pub static EXEC_CLEANUPS: Share = Share::new(4);
+pub static EXEC_CLEANUPS: ThreadQuota = ThreadQuota::new(4);
 /// Making sockets in a pod's network namespace.
-pub static PORT_FORWARDS: Share = Share::new(4);
+pub static PORT_FORWARDS: ThreadQuota = ThreadQuota::new(4);
 /// Reading the counters of cgroups and network interfaces.
-pub static STATS: Share = Share::new(4);
+pub static STATS: ThreadQuota = ThreadQuota::new(4);
 
-pub static EXEC_SYNC_FILES: FileShare = FileShare::new("ExecSync calls");
+pub static EXEC_SYNC_FILES: FileQuota = FileQuota::new("ExecSync calls");
 /// Apart from ExecSync's, so that people's sessions cannot make probes fail.
-pub static STREAM_FILES: FileShare = FileShare::new("exec, attach and port-forward streams");
+pub static STREAM_FILES: FileQuota = FileQuota::new("exec, attach and port-forward streams");
 /// Waiting for the ends of containers, their monitors and pods' inits.
-pub static WATCH_FILES: FileShare = FileShare::new("watches of processes");
-pub static DEFERRED_DEL_FILES: FileShare = FileShare::new("tries of deferred CNI DELs");
+pub static WATCH_FILES: FileQuota = FileQuota::new("watches of processes");
+pub static DEFERRED_DEL_FILES: FileQuota = FileQuota::new("tries of deferred CNI DELs");
 
-pub struct Share(Semaphore);
+pub struct ThreadQuota(Semaphore);
 
-impl Share {
+impl ThreadQuota {
     pub const fn new(threads: usize) -> Self {
         Self(Semaphore::const_new(threads))
     }
 
     /// Like [`blocking`], in order of arrival. If the future is dropped while it waits, the work never starts. Work
-    /// that has started keeps its thread's place in the share until it ends.
+    /// that has started keeps its thread's place in the quota until it ends.
     pub async fn run<T: Send + 'static>(&'static self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         let permit = self.acquire().await?;
         blocking(move || {
@@ -60,27 +60,27 @@ impl Share {
 
 /// An eighth of the limit on open files. With the third that pulls' connections may use, a sixth is left
 /// for starting and stopping pods.
-pub struct FileShare {
+pub struct FileQuota {
     users: &'static str,
     reserved: AtomicU64,
 }
 
-/// Gives its descriptors back to the share when dropped.
+/// Gives its descriptors back to the quota when dropped.
 pub struct FileReservation {
-    share: &'static FileShare,
+    quota: &'static FileQuota,
     count: u64,
 }
 
-impl FileShare {
+impl FileQuota {
     const fn new(users: &'static str) -> Self {
         Self { users, reserved: AtomicU64::new(0) }
     }
 
-    /// Refuses at once if the share is used up, since its users may last for ever.
+    /// Refuses at once if the quota is used up, since its users may last for ever.
     pub fn reserve(&'static self, count: u64) -> Result<FileReservation> {
         let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let before = self.reserved.fetch_add(count, Ordering::Relaxed);
-        let reservation = FileReservation { share: self, count };
+        let reservation = FileReservation { quota: self, count };
         ensure!(
             before + count <= limit / 8,
             Exhausted,
@@ -93,7 +93,7 @@ impl FileShare {
 
 impl Drop for FileReservation {
     fn drop(&mut self) {
-        self.share.reserved.fetch_sub(self.count, Ordering::Relaxed);
+        self.quota.reserved.fetch_sub(self.count, Ordering::Relaxed);
     }
 }
 
@@ -105,7 +105,7 @@ mod tests {
 
     #[tokio::test]
     async fn work_keeps_its_place_when_its_caller_goes() {
-        static ONE: Share = Share::new(1);
+        static ONE: ThreadQuota = ThreadQuota::new(1);
         let (finish, finished) = std::sync::mpsc::channel::<()>();
         assert!(ONE.run(move || Ok(finished.recv())).now_or_never().is_none());
         assert!(ONE.acquire().now_or_never().is_none());
