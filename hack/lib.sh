@@ -108,10 +108,33 @@ need_critest() {
     need_server nginx
 }
 
-# etcd, the control plane, kubelet and kubectl. They fill 650 MB, so all checkouts share them.
+# etcd, the control plane, kubeadm, kubectl, and kubelet unless one is on PATH. They fill 650 MB, so all checkouts share them.
 need_kubernetes() {
+    local kubelet
     need openssl busybox
+    kubelet=$(command -v kubelet) || true
     target=${XDG_CACHE_HOME:-$HOME/.cache}/belay need_conda kubernetes etcd kubernetes-{client,node,server}=1.34
+    if [[ $kubelet ]]; then
+        mkdir -p "$target/tools/kubelet"
+        ln -sf "$(readlink -f "$kubelet")" "$target/tools/kubelet/kubelet"
+        PATH=$target/tools/kubelet:$PATH
+    fi
+}
+
+# Puts a debug build of each released format on PATH, as belay-format-N, if this clone has its commit.
+need_releases() {
+    local format commit out=$target/tools/releases
+    PATH=$PATH:$out
+    while read -r format commit; do
+        if have "belay-format-$format" || ! git -C "$repo" cat-file -e "$commit" 2>/dev/null; then continue; fi
+        echo "Building the release $commit" >&2
+        mkdir -p "$out/$commit/source"
+        git -C "$repo" archive "$commit" | tar -x -C "$out/$commit/source"
+        # With a test among the targets, most dependencies get the same features as for our tests, and are compiled once.
+        (cd "$out/$commit/source" && cargo build --locked --workspace --bins --test critest --target-dir "$target")
+        mv "$target"/debug/belay{,-monitor} "$out/$commit/"
+        ln -s "$commit/belay" "$out/belay-format-$format"
+    done <"$repo/tests/compat/releases.txt"
 }
 
 # Release builds of belay, unless $BELAY_BIN names one, and of lab, with what it takes to compare runtimes.

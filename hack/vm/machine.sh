@@ -1,10 +1,11 @@
 # shellcheck shell=bash disable=SC2154
 # The host's side of the virtual machine: its image, the directory that it shares with us, and booting it.
 
+export BELAY_VM_SUITE=${BELAY_VM_SUITE:-trixie}
 layout=${BELAY_VM_CGROUPS:-v2}
 case $layout in
     v2) boot_flag= ;;
-    hybrid) boot_flag=systemd.unified_cgroup_hierarchy=0 ;;
+    hybrid) boot_flag="systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1" ;;
     *) die "BELAY_VM_CGROUPS takes v2 or hybrid" ;;
 esac
 # It takes AppArmor's place.
@@ -27,7 +28,7 @@ need_image() {
     else
         need qemu-system-x86_64=qemu-system-x86 debootstrap mke2fs=e2fsprogs
     fi
-    digest=$(cd "$repo/hack/vm" && cat "${recipe[@]}" - <<<"${BELAY_VM_SUITE-}" | sha256sum)
+    digest=$(cd "$repo/hack/vm" && cat "${recipe[@]}" - <<<"$BELAY_VM_SUITE${BELAY_VM_SELINUX:+ selinux}" | sha256sum)
     image=$cache/vm-${digest:0:12}
     [[ ! -d $image ]] || return 0
     echo "Building $image" >&2

@@ -1,8 +1,6 @@
 //! A container's bundle: its root filesystem, the mounts that belay prepares for it, and its spec. All of this blocks.
 
-use std::fs::File;
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -80,10 +78,12 @@ impl Container {
         (load(CRI_CONFIG_FILE), load(SPEC_FILE))
     }
 
-    /// Lets the root of the pod's user namespace pass through the bundle, but not change what the OCI runtime reads.
+    /// Lets the root of the pod's user namespace pass through the bundle and read the spec, as hooks do, but change neither.
     /// That user owns the root filesystem and the volumes, so this comes after belay's last use of them.
     pub(super) fn open_bundle_to_userns_root(&self, plan: &Plan) -> Result<()> {
-        plan.pod.root.map_or(Ok(()), |(_, group)| fs::make_dir_for(&self.bundle(), 0o710, Some((0, group))))
+        let Some((_, group)) = plan.pod.root else { return Ok(()) };
+        chown(self.bundle().join(SPEC_FILE), None, Some(group)).context(SPEC_FILE)?;
+        fs::make_dir_for(&self.bundle(), 0o710, Some((0, group)))
     }
 
     fn make_volumes(&self, plan: &Plan, user: &LinuxContainerUser, volumes: Vec<PathBuf>) -> Result<VolumeCopy> {
@@ -100,12 +100,10 @@ impl Container {
 pub fn save_spec(bundle: &Path, spec: &oci_spec::runtime::Spec) -> Result<()> {
     let path = bundle.join(SPEC_FILE);
     let staged = bundle.join("config.tmp");
-    let json = serde_json::to_vec(spec)?;
-    // The environment may hold secrets.
-    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged);
-    file.and_then(|mut file| file.write_all(&json))
-        .and_then(|()| std::fs::rename(&staged, &path))
-        .with_context(|| format!("writing {}", path.display()))
+    // The environment may hold secrets, so only the group that may enter the bundle may read it.
+    let group = bundle.metadata().context(bundle.display())?.gid();
+    fs::write_for(&staged, serde_json::to_vec(spec)?, 0o640, Some((0, group)))?;
+    std::fs::rename(&staged, &path).with_context(|| format!("writing {}", path.display()))
 }
 
 /// Reads the spec, or as much of it as `T` has.

@@ -57,10 +57,11 @@ impl Container {
         }
     }
 
-    /// Empty unless the container is running.
+    /// A container that does not run has a memory usage of zero. kubelet lowers no memory limit while any container of
+    /// that name, even an exited one, lacks the figure.
     pub(super) async fn usage(self: &Arc<Self>) -> Result<Usage> {
         if self.run().is_err() {
-            return Ok(Usage::default());
+            return Ok(Usage::idle());
         }
         let this = self.clone();
         match self.record.runtime.kernel {

@@ -67,6 +67,9 @@ impl ContainerResources {
             Ok(run) => self.unwatched = Some(run),
             Err(error) => return Err(self.name_the_command(error).await),
         }
+        if let Err(error) = self.container.tell_systemd_of_cpuset().await {
+            warn!("a reload of systemd may undo the container's set of CPUs: {error}");
+        }
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oci_spec::runtime::Spec;
+use oci_spec::runtime::{LinuxResources, Spec};
 use tracing::{info, warn};
 
 use super::bundle::{load_spec, save_spec};
@@ -43,6 +43,27 @@ impl ContainerResources {
 }
 
 impl Container {
+    /// crun before 1.18 does not tell systemd of a set of CPUs, and takes none from an annotation.
+    pub(super) async fn tell_systemd_of_cpuset(&self) -> Result<()> {
+        let is_pinned =
+            |asked: &LinuxContainerResources| !(asked.cpuset_cpus.is_empty() && asked.cpuset_mems.is_empty());
+        match self.status().resources {
+            Some(asked) if is_pinned(&asked) && self.record.runtime.kernel.features().container_cgroups => {
+                self.tell_systemd(&resources::limits(&asked, &self.node.cgroups)?).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A reload of systemd undoes each limit that systemd does not know of.
+    async fn tell_systemd(&self, limits: &LinuxResources) -> Result<()> {
+        if self.record.cgroup.driver != Driver::Systemd {
+            return Ok(());
+        }
+        let told = self.node.cgroups.set_scope_properties(&self.record.cgroup, scope::properties(limits)?);
+        self.token.run_until_cancelled(told).await.unwrap_or(Ok(()))
+    }
+
     async fn apply(self: &Arc<Self>, resources: &LinuxContainerResources) -> Result<()> {
         let mut limits = resources::limits(resources, &self.node.cgroups)?;
         if self.progress() == Progress::Created {
@@ -52,7 +73,7 @@ impl Container {
                     limits.set_devices(linux.resources().as_ref().and_then(|old| old.devices().clone()));
                     linux.set_resources(Some(limits));
                 }
-                scope::annotate(&mut spec, &this.node.cgroups);
+                scope::annotate(&mut spec, &this.node.cgroups)?;
                 save_spec(&this.bundle(), &spec)
             };
             return self.at_failpoint("container.rewrite-spec", rewrite).await;
@@ -61,12 +82,7 @@ impl Container {
             return Ok(());
         }
         // This comes first, because systemd then writes its defaults over the files that it has no property for.
-        // On cgroup v1 it would also rewrite the device rules, and deny the running container every device meanwhile.
-        if self.record.cgroup.driver == Driver::Systemd && self.node.cgroups.is_unified() {
-            let properties = scope::properties(&limits);
-            let told = self.token.run_until_cancelled(self.record.cgroup.set_scope_properties(properties)).await;
-            told.transpose().context("updating the limits")?;
-        }
+        self.tell_systemd(&limits).await.context("updating the limits")?;
         // A helper cgroup of its own, since giving up on the call must not kill the monitor.
         let helper_cgroup = self.node.cgroups.helper_cgroup(&format!("{}/update", self.id));
         let call = self.runtime_call(&["update", "--resources", "-", &self.id], &helper_cgroup);
@@ -107,6 +123,12 @@ fn merge(current: &LinuxContainerResources, change: LinuxContainerResources) -> 
             (0, memory @ 1.., both @ 1..) => memory.saturating_add(both.saturating_sub(current.memory_limit_in_bytes)),
             (new, _, old) => or(new, &old),
         };
+    // kubelet sends a zero for each page size in every update, also to a container that has huge pages.
+    let mut hugepage_limits = current.hugepage_limits.clone();
+    for new in change.hugepage_limits.into_iter().filter(|new| new.limit != 0) {
+        hugepage_limits.retain(|old| old.page_size != new.page_size);
+        hugepage_limits.push(new);
+    }
     LinuxContainerResources {
         cpu_period: or(change.cpu_period, &current.cpu_period),
         cpu_quota: or(change.cpu_quota, &current.cpu_quota),
@@ -117,7 +139,7 @@ fn merge(current: &LinuxContainerResources, change: LinuxContainerResources) -> 
         oom_score_adj: current.oom_score_adj,
         cpuset_cpus: or(change.cpuset_cpus, &current.cpuset_cpus),
         cpuset_mems: or(change.cpuset_mems, &current.cpuset_mems),
-        hugepage_limits: or(change.hugepage_limits, &current.hugepage_limits),
+        hugepage_limits,
         unified: current.unified.clone().into_iter().chain(change.unified).collect(),
     }
 }

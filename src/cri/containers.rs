@@ -1,5 +1,6 @@
 //! Containers as CRI shows them.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -54,7 +55,9 @@ impl Service {
     pub(super) async fn containers_stats(&self, filter: Option<ContainerStatsFilter>) -> Result<Vec<ContainerStats>> {
         let filter = filter.unwrap_or_default();
         let selected = self.select_containers(&filter.id, &filter.pod_sandbox_id, &filter.label_selector);
-        let shown: Vec<_> = selected.filter(|container| state_of(container.progress()).is_some()).collect();
+        let mut shown: Vec<_> = selected.filter(|container| state_of(container.progress()).is_some()).collect();
+        // Newest first, for a client that takes the first container of a name.
+        shown.sort_by_key(|container| Reverse(container.record.created_at));
         // All at once, so that their waits for a scan overlap. The shares bound the work.
         try_join_all(shown.iter().map(Container::stats)).await
     }

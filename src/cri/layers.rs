@@ -82,8 +82,10 @@ pub async fn name_unimplemented(request: Request, next: Next) -> Response {
 fn unimplemented(path: &str) -> Status {
     let path = path.trim_start_matches('/');
     let advice = match path.strip_prefix("runtime.v1.RuntimeService/") {
-        Some("CheckpointContainer") => "it cannot checkpoint or restore containers",
-        _ => "it serves CRI runtime.v1 as of Kubernetes 1.36, and no other version or runtime's API",
+        Some("CheckpointContainer" | "CheckpointPod" | "RestorePod") => {
+            "it cannot checkpoint or restore containers or pods"
+        }
+        _ => "it serves CRI runtime.v1 as of Kubernetes 1.37, and no other version or runtime's API",
     };
     let version = env!("CARGO_PKG_VERSION");
     Status::unimplemented(format!("belay {version} does not implement {path:.200}; {advice}"))

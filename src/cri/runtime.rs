@@ -54,7 +54,11 @@ impl RuntimeService for Service {
             status: Some(RuntimeStatus { conditions: vec![holds("RuntimeReady"), network_ready] }),
             info: if request.get_ref().verbose { info::of_runtime(node) } else { BTreeMap::new() },
             runtime_handlers: handlers.collect(),
-            features: Some(RuntimeFeatures { supplemental_groups_policy: true, user_namespaces_host_network: false }),
+            features: Some(RuntimeFeatures {
+                supplemental_groups_policy: true,
+                user_namespaces_host_network: false,
+                mount_options: true,
+            }),
         })
     }
 

@@ -11,6 +11,7 @@ use crate::rig::{Rig, idle, in_user_namespace, script};
 with_each_runtime!(
     every_kind_of_edit_applies_and_a_specs_own_edits_once,
     a_hook_may_read_the_state_or_end_without_it,
+    a_hook_in_a_user_namespace_reads_the_spec_and_cannot_change_it,
     a_hook_that_hangs_ends_with_a_stop_and_one_that_fails_is_named,
 );
 
@@ -97,6 +98,29 @@ async fn a_hook_may_read_the_state_or_end_without_it(rig: &mut Rig<'_>) -> Resul
             ensure!(state["annotations"]["io.kubernetes.cri.image-name"] == image, "{name} got another state");
             fs::remove_file(file)?;
         }
+    }
+    Ok(())
+}
+
+async fn a_hook_in_a_user_namespace_reads_the_spec_and_cannot_change_it(rig: &mut Rig<'_>) -> Result<()> {
+    let found = rig.volume("chmod 777 .").await?.join("found");
+    let text = r#"cd "$(jq -r .bundle)" && jq -r .process.args[0] config.json >$0 || exit 1
+        for change in 'echo >>config.json' 'chmod 666 config.json' 'rm -f config.json' 'touch config.tmp'; do
+            if sh -c "$change" 2>/dev/null; then echo "$change" >>$0; fi
+        done"#;
+    let hook = json!({"hookName": "createContainer", "path": "/bin/sh", "args": ["sh", "-c", text, found],
+        "env": ["PATH=/usr/bin:/bin"]});
+    write_spec("/etc/cdi/hook.json", spec("vendor.test/hook", json!({"hooks": [hook]})))?;
+    let pod = rig.pod_of(in_user_namespace(pod("mapped"))).await?;
+    for is_rewritten in [false, true] {
+        let id = pod.create(&with_device(idle("app").command(&["true"]), "vendor.test/hook=0")).await?;
+        if is_rewritten {
+            rig.resize(&id, api::LinuxContainerResources { cpu_shares: 512, ..Default::default() }).await?;
+        }
+        rig.start_container(&id).await?;
+        assert_eq!(fs::read_to_string(&found)?, "true\n");
+        fs::remove_file(&found)?;
+        rig.remove_container(&id).await?;
     }
     Ok(())
 }

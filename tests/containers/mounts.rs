@@ -3,13 +3,14 @@
 use belay_lab::api::{ContainerConfig, Device, Mount, MountPropagation};
 use belay_lab::census::mount_points;
 use belay_lab::prelude::*;
-use belay_lab::request::image_spec;
+use belay_lab::request::{image_spec, owned};
 
-use crate::rig::{Rig, idle, script};
+use crate::rig::{Rig, idle, in_user_namespace, script};
 
 with_each_runtime!(
     directories_files_and_links_are_mounted_parents_first,
     read_only_stops_at_a_submount_unless_it_is_recursive,
+    mount_options_restrict_a_mount_and_unknown_ones_are_refused,
     mounts_propagate_only_in_the_directions_asked_for,
     mounts_inside_a_bidirectional_one_never_reach_the_node,
     nor_do_the_pods_files_a_terminal_or_a_masked_path,
@@ -54,6 +55,24 @@ async fn read_only_stops_at_a_submount_unless_it_is_recursive(rig: &mut Rig<'_>)
     let propagating =
         last_mount(recursive, |mount| mount.set_propagation(MountPropagation::PropagationHostToContainer));
     pod.create(&propagating).await.refused(Code::InvalidArgument, &["recursive"]).map(drop)
+}
+
+async fn mount_options_restrict_a_mount_and_unknown_ones_are_refused(rig: &mut Rig<'_>) -> Result<()> {
+    let features = rig.runtime().status(api::StatusRequest::default()).await?.into_inner().features;
+    assert!(features.is_some_and(|features| features.mount_options));
+    let dir = rig.volume("printf '#!/bin/sh\\necho ran' >program; chmod 755 program").await?;
+    let probe =
+        "/data/program 2>/dev/null || echo refused; grep ' /data ' /proc/mounts | grep -oE 'no(dev|exec|suid)' | xargs";
+    let with =
+        |options: &[&str]| last_mount(script(probe).mount(&dir, "/data"), |mount| mount.mount_options = owned(options));
+    for pod in [rig.pod().await?, rig.pod_of(in_user_namespace(pod("mapped"))).await?] {
+        assert!(pod.output(&with(&[])).await?.starts_with("ran"));
+        assert_eq!(pod.output(&with(&["noexec", "nodev", "nosuid"])).await?, "refused\nnosuid nodev noexec");
+        for option in ["rw", "noexec,rshared", ""] {
+            pod.create(&with(&[option])).await.refused(Code::InvalidArgument, &["/data", "mount_options"])?;
+        }
+    }
+    Ok(())
 }
 
 async fn mounts_propagate_only_in_the_directions_asked_for(rig: &mut Rig<'_>) -> Result<()> {

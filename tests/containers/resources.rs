@@ -10,6 +10,7 @@ with_each_runtime!(
     limits_are_set_and_a_partial_resize_keeps_the_rest,
     a_cpu_quota_of_minus_one_is_no_limit,
     a_resize_that_fails_changes_nothing,
+    the_zeros_that_kubelet_sends_in_a_resize_take_no_huge_pages_away,
     only_a_container_that_the_oom_killer_ended_is_oom_killed,
     huge_page_and_unified_limits_are_never_dropped_in_silence,
 );
@@ -127,6 +128,22 @@ async fn a_resize_that_fails_changes_nothing(rig: &mut Rig<'_>) -> Result<()> {
         assert_eq!((limits(&id)?, reported(rig, &id).await?), before);
     }
     rig.resize("f00d", memory(64)).await.refused(Code::NotFound, &["f00d"]).map(drop)
+}
+
+async fn the_zeros_that_kubelet_sends_in_a_resize_take_no_huge_pages_away(rig: &mut Rig<'_>) -> Result<()> {
+    let with_pages = |limit, mib| LinuxContainerResources {
+        hugepage_limits: vec![HugepageLimit { page_size: "2MB".into(), limit }],
+        ..memory(mib)
+    };
+    let id = rig.pod().await?.create(&idle("app").with(|config| *config.resources() = with_pages(4 << 20, 64))).await?;
+    rig.resize(&id, with_pages(0, 96)).await?;
+    rig.start_container(&id).await?;
+    rig.resize(&id, with_pages(0, 128)).await?;
+    assert_eq!(reported(rig, &id).await?, with_pages(4 << 20, 128));
+    if node_has("hugetlb")? {
+        assert_eq!(number(&id, &["hugetlb.2MB.limit_in_bytes", "hugetlb.2MB.max"])?, 4 * MIB);
+    }
+    Ok(())
 }
 
 async fn a_resize_that_hangs_holds_up_no_exec_and_no_stop(rig: &mut Rig<'_>) -> Result<()> {

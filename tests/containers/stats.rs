@@ -70,7 +70,7 @@ async fn container_stats_follow_cpu_memory_and_the_writable_layer(rig: &mut Rig<
         expected.sort();
         assert_eq!(ids, expected);
     }
-    stats_of(&ended).await?;
+    assert_eq!(value(stats_of(&ended).await?.memory.context("memory")?.usage_bytes)?, 0);
     stats_of("f00d").await.refused(Code::NotFound, &["f00d"]).map(drop)
 }
 

@@ -33,6 +33,7 @@ mod load;
 mod pinning;
 mod proof;
 mod relay;
+mod resize;
 mod restarts;
 mod slow;
 mod stage;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use belay_lab::api::{ContainerStatsRequest, LinuxContainerResources};
+use belay_lab::api::{ContainerStatsRequest, HugepageLimit, LinuxContainerResources};
 use belay_lab::cgroup;
 use belay_lab::prelude::*;
 use belay_lab::request::owned;
@@ -13,6 +13,8 @@ in_the_vm!(belay_lab::harness::on_node:
     limits_hold_with_runc_on_v2,
     a_reload_keeps_limits_and_device_rules_with_crun,
     a_reload_keeps_limits_and_device_rules_with_runc,
+    a_container_of_the_cpu_manager_is_in_its_scope_and_outlasts_a_reload_with_crun_on_v2,
+    a_container_of_the_cpu_manager_is_in_its_scope_and_outlasts_a_reload_with_runc_on_v2,
     oom_kills_are_seen_with_crun,
     oom_kills_are_seen_with_runc,
     an_oom_kill_is_seen_though_its_scope_is_gone_before_the_start_returns,
@@ -35,6 +37,18 @@ async fn a_reload_keeps_limits_and_device_rules_with_crun(node: &Node) -> Result
 
 async fn a_reload_keeps_limits_and_device_rules_with_runc(node: &Node) -> Result<()> {
     a_reload_keeps_limits_and_device_rules(crate::start(node, "runc").await?).await
+}
+
+async fn a_container_of_the_cpu_manager_is_in_its_scope_and_outlasts_a_reload_with_crun_on_v2(
+    node: &Node,
+) -> Result<()> {
+    a_container_of_the_cpu_manager(crate::start(node, "crun").await?).await
+}
+
+async fn a_container_of_the_cpu_manager_is_in_its_scope_and_outlasts_a_reload_with_runc_on_v2(
+    node: &Node,
+) -> Result<()> {
+    a_container_of_the_cpu_manager(crate::start(node, "runc").await?).await
 }
 
 async fn oom_kills_are_seen_with_crun(node: &Node) -> Result<()> {
@@ -60,8 +74,8 @@ fn resources(memory_mib: i64, swap_mib: i64, cpu_quota: i64) -> LinuxContainerRe
 
 /// A reload makes systemd write again what it believes of each unit, over any limit that it was not told of.
 async fn expect_limits(belay: &Cri, id: &str, memory_mib: i64, swap_mib: i64, cpu_quota: i64) -> Result<()> {
-    const READ: &str = "cd /sys/fs/cgroup; echo $(cat memory.max memory.swap.max cpu.max cpu.weight)";
-    let expected = format!("{} {} {cpu_quota} 100000 10000", memory_mib * MIB, swap_mib * MIB);
+    const READ: &str = "cd /sys/fs/cgroup; echo $(cat memory.max memory.swap.max cpu.max cpu.weight memory.oom.group)";
+    let expected = format!("{} {} {cpu_quota} 100000 10000 1", memory_mib * MIB, swap_mib * MIB);
     assert_eq!(belay.shell_in(id, READ).await?, expected);
     sh("systemctl daemon-reload").await?;
     assert_eq!(belay.shell_in(id, READ).await?, expected, "after a reload");
@@ -71,11 +85,9 @@ async fn expect_limits(belay: &Cri, id: &str, memory_mib: i64, swap_mib: i64, cp
 async fn limits_hold(rig: Rig<'_>) -> Result<()> {
     let web = rig.pod().await?;
     let id = web.launch(&idle("app").with(|config| *config.resources() = resources(64, 32, 50_000))).await?;
-    assert_eq!(rig.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
     expect_limits(&rig.belay, &id, 64, 32, 50_000).await?;
 
     rig.belay.resize(&id, resources(128, 0, 20_000)).await?;
-    assert_eq!(rig.belay.shell_in(&id, "cat /sys/fs/cgroup/memory.oom.group").await?, "1");
     expect_limits(&rig.belay, &id, 128, 0, 20_000).await?;
 
     rig.belay.shell_in(&id, "until grep -q 'nr_throttled [1-9]' /sys/fs/cgroup/cpu.stat; do :; done").await?;
@@ -110,9 +122,33 @@ async fn a_reload_keeps_limits_and_device_rules(rig: Rig<'_>) -> Result<()> {
             Ok::<_, anyhow::Error>(())
         };
         expect(64, 50_000).await?;
-        if cgroup::hierarchies().len() == 1 {
-            rig.belay.resize(&id, limits(128, 70_000)).await?;
-            expect(128, 70_000).await?;
+        rig.belay.resize(&id, limits(128, 70_000)).await?;
+        expect(128, 70_000).await?;
+    }
+    crate::end(rig).await
+}
+
+/// It has huge pages, and a CPU limit that is no whole percent.
+async fn a_container_of_the_cpu_manager(rig: Rig<'_>) -> Result<()> {
+    let limits = |cpus: &str, pages| LinuxContainerResources {
+        cpuset_cpus: cpus.into(),
+        hugepage_limits: vec![HugepageLimit { page_size: "2MB".into(), limit: pages }],
+        ..resources(64, 0, 12_500)
+    };
+    let web = rig.pod().await?;
+    for (name, first_cpus) in [("pinned", "0"), ("free", "")] {
+        let id = web.launch(&idle(name).with(|config| *config.resources() = limits(first_cpus, 4 << 20))).await?;
+        let read = |file| fs::read_to_string(format!("/sys/fs/cgroup/lab.slice/lab-web.slice/crio-{id}.scope/{file}"));
+        // cadvisor counts these, and kubelet ranks pods by them under PID pressure.
+        eventually(async || {
+            (read("cgroup.procs")?.lines().count() == 2).then_some(()).context("the scope's processes")
+        })
+        .await?;
+        for cpus in [first_cpus, "1"] {
+            rig.belay.resize(&id, limits(cpus, 0)).await?;
+            sh("systemctl daemon-reload").await?;
+            assert_eq!((read("cpuset.cpus")?.trim(), read("hugetlb.2MB.max")?.trim()), (cpus, "4194304"), "{name}");
+            assert!(matches!(read("cpu.max")?.trim(), "12500 100000" | "13000 100000"), "{:?}", read("cpu.max"));
         }
     }
     crate::end(rig).await

@@ -86,7 +86,10 @@ impl Workload {
 
 async fn restarts_and_crashes_of_the_unit_touch_no_container(node: &Node) -> Result<()> {
     let (belay, unit) = (belay_binary(), concat!(env!("CARGO_MANIFEST_DIR"), "/hack/belay.service"));
+    // kubelet's static CPU policy needs this controller in its slice. An earlier test may have left it on.
+    sh("echo -cpuset >/sys/fs/cgroup/cgroup.subtree_control").await?;
     sh(format!("ln -s {belay:?} /usr/bin/; cp {unit:?} /run/systemd/system/; systemctl start belay")).await?;
+    sh("systemctl start lab.slice; grep -w cpuset /sys/fs/cgroup/lab.slice/cgroup.controllers; systemctl stop lab.slice").await?;
     let mut workload = Workload::start(node).await?;
     workload.survives("systemctl restart belay").await?;
     workload.survives("systemctl kill --signal KILL belay").await?;

@@ -13,6 +13,7 @@ pub mod gate;
 pub mod harness;
 pub mod image;
 pub mod inspect;
+pub mod kubeadm;
 pub mod netns;
 pub mod node;
 pub mod process;

@@ -1,16 +1,16 @@
 //! The node's processes, and small shell commands.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 
-use crate::wait::bounded;
-
-use std::os::unix::fs::PermissionsExt;
+use crate::wait::time_limit;
 
 #[derive(Clone, Debug)]
 pub struct Process {
@@ -65,10 +65,14 @@ pub fn quote(text: &str) -> String {
 
 /// Runs a shell script that must succeed, and returns its output without the last newline.
 pub async fn sh(script: impl AsRef<str>) -> Result<String> {
-    let script = script.as_ref();
+    sh_within(time_limit(), script.as_ref()).await
+}
+
+pub async fn sh_within(bound: Duration, script: &str) -> Result<String> {
     let mut command = tokio::process::Command::new("bash");
+    let output = command.args(["-ec", script]).stdin(Stdio::null()).kill_on_drop(true).output();
     let output =
-        bounded(script, command.args(["-ec", script]).stdin(Stdio::null()).kill_on_drop(true).output()).await??;
+        tokio::time::timeout(bound, output).await.with_context(|| format!("gave up waiting for {script}"))??;
     let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     ensure!(output.status.success(), "`{script}` ended with {}: {stderr}{stdout}", output.status);
     Ok(stdout.trim_end_matches('\n').to_owned())

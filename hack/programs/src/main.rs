@@ -13,8 +13,8 @@ enum Command {
     Critest(belay_programs::critest::Options),
     /// Run Kubernetes' node tests on a one-node cluster
     E2e(belay_programs::e2e::Options),
-    /// Start a one-node cluster, and run a command or a shell beside it
-    Node { command: Vec<std::ffi::OsString> },
+    /// Set up a cluster with kubeadm, and run a command or a shell beside it
+    Cluster { command: Vec<std::ffi::OsString> },
     /// Time the deletion of pods that are stuck while they start
     BenchDelete(belay_programs::bench_delete::Options),
     /// Race a runtime, and show what held and what leaked
@@ -40,7 +40,7 @@ async fn main() -> anyhow::Result<()> {
         Command::BenchJob { job } => belay_programs::job::serve(&job, belay_programs::bench::measure).await,
         Command::Race(options) => belay_programs::race::run(options).await,
         Command::PowerCut(options) => belay_programs::power::run(&options).await,
-        Command::Node { command } => belay_programs::shell::run(command).await,
+        Command::Cluster { command } => belay_programs::shell::run(command).await,
         Command::BenchDelete(options) => belay_programs::bench_delete::run(options).await,
     }
 }

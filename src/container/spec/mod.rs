@@ -111,7 +111,8 @@ pub fn build(
         .build()?;
     // The sandbox has set it.
     spec.set_hostname(None);
-    scope::annotate(&mut spec, &node.cgroups);
+    scope::annotate(&mut spec, &node.cgroups)?;
+    scope::keep_oom_group(&mut spec, &node.cgroups, &requested, security.privileged);
     cdi::apply(cdi, &mut spec).context("CDI")?;
     spec.set_hooks(hooks::prepare(&cdi.hooks, &node.monitor, bundle).context("CDI hooks")?);
     // Nothing propagates out of a user namespace.

@@ -24,6 +24,8 @@ const LONGEST_PATH: usize = 4095;
 /// The OCI runtime trusts what it finds at these paths and in these trees. It masks files with `/dev/null`, for one.
 const TRUSTED_PATHS: [&str; 5] = ["/", "/dev", "/dev/console", "/dev/null", "/dev/ptmx"];
 const TRUSTED_TREES: [&str; 2] = ["/dev/pts", "/proc"];
+/// Any other could undo `readonly` or the propagation, or be dropped by the OCI runtime without a word.
+const MOUNT_OPTIONS: [&str; 3] = ["nodev", "noexec", "nosuid"];
 
 /// `sources` has the node's path for each of the config's mounts. Those of `devices` replace any at the same place.
 pub fn prepare(
@@ -38,11 +40,17 @@ pub fn prepare(
     for (position, (mount, source)) in plan.config.mounts.iter().zip(sources).enumerate() {
         check_container_path(&mount.container_path).context("mounts.container_path")?;
         let staged = bundle.join(format!("mount-{position}"));
-        binds.push(match plan.image_volumes.get(&position) {
+        let mut bind = match plan.image_volumes.get(&position) {
             Some(layers) => image_volume(plan, mount, layers, &staged).context("ImageVolumeMountFailed")?,
             None => host_volume(plan, mount, source, &staged)
                 .with_context(|| format!("mount {:?}", mount.container_path))?,
-        });
+        };
+        for option in &mount.mount_options {
+            let (path, is_known) = (&mount.container_path, MOUNT_OPTIONS.contains(&option.as_str()));
+            ensure!(is_known, Invalid, "mount {path:?}: mount_options takes {MOUNT_OPTIONS:?}, and has {option:?}");
+            bind.options_mut().get_or_insert_default().push(option.clone());
+        }
+        binds.push(bind);
     }
     for mount in devices {
         binds.retain(|earlier| earlier.destination() != mount.destination());

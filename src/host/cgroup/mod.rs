@@ -11,6 +11,7 @@ mod systemd;
 mod usage;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 
 use cgroups_rs::fs::hierarchies;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
@@ -45,6 +46,7 @@ struct Hierarchy {
 pub struct Cgroups {
     pub driver: Driver,
     hierarchies: Vec<Hierarchy>,
+    scopes_have_oom_policy: AtomicBool,
 }
 
 impl Cgroups {
@@ -63,7 +65,7 @@ impl Cgroups {
             hierarchies.sort_by(|a, b| a.mount.cmp(&b.mount));
             hierarchies.dedup_by(|a, b| a.mount == b.mount);
         }
-        let cgroups = Self { driver, hierarchies };
+        let cgroups = Self { driver, hierarchies, scopes_have_oom_policy: false.into() };
         cgroups
             .v2()
             .or(cgroups.v1("freezer"))

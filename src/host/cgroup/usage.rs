@@ -15,6 +15,15 @@ pub struct Usage {
     pub io: Option<IoUsage>,
 }
 
+impl Usage {
+    /// That of a container with no process.
+    pub fn idle() -> Self {
+        let zero = value(Some(0));
+        let memory = MemoryUsage { timestamp: now(), usage_bytes: zero, working_set_bytes: zero, ..Default::default() };
+        Self { memory: Some(memory), ..Self::default() }
+    }
+}
+
 impl Cgroups {
     /// `path` is below the hierarchies' roots.
     pub fn usage(&self, path: &Path) -> Usage {
@@ -40,7 +49,7 @@ impl Files {
         self.text(name)?.trim().parse().ok()
     }
 
-    /// v2 writes "max" for no limit, and v1 a number near 2^63. Under systemd, crun sets limits on a child of the scope.
+    /// v2 writes "max" for no limit, and v1 a number near 2^63. A container of format 1 may have its limits on a child.
     fn limit(&self, name: &str) -> Option<u64> {
         self.number(name).or_else(|| self.number(&format!("container/{name}"))).filter(|limit| *limit < 1 << 62)
     }

@@ -11,16 +11,25 @@ use super::{Client, NODE_NAME, merge};
 use crate::node::{Node, STATIC_PODS};
 use crate::wait::eventually;
 
-/// kubelet writes these at start, and they belong to the whole machine, so it is shown copies. Only its own /proc is
-/// covered: its volumes must still reach the runtime, and a covered /proc would break user-namespace containers.
-const SHIELD_SYSCTLS: &str = r#"
-    mount --make-rprivate /proc
-    copies=$(mktemp -d /run/sysctls.XXXXXX)
-    for key in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/root_max{keys,bytes}}; do
-        cat "/proc/sys/$key" >"$copies/${key##*/}"
-        mount --bind "$copies/${key##*/}" "/proc/sys/$key"
-    done
-    exec "$@""#;
+/// Runs the command that follows it, which is kubelet's.
+pub const SHIELD_SYSCTLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/wrappers/shield-sysctls.sh");
+
+/// What a kubelet needs on a throwaway node, whose swap, full disk, cgroup version and lack of privilege are the host's.
+pub fn throwaway_config() -> Value {
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "serializeImagePulls": false,
+        "registryPullQPS": 0,
+        "nodeStatusUpdateFrequency": "2s",
+        "failSwapOn": false,
+        "failCgroupV1": false,
+        "oomScoreAdj": 0,
+        "evictionHard": {"memory.available": "1Mi"},
+        "imageGCHighThresholdPercent": 100,
+        "makeIPTablesUtilChains": false,
+    })
+}
 
 pub struct KubeletLauncher<'a> {
     node: &'a Node,
@@ -45,26 +54,14 @@ impl<'a> KubeletLauncher<'a> {
 
     fn named(node: &'a Node, socket: &Path, name: &str) -> Self {
         let program = Program::new(node, "kubelet")
-            .through(&["unshare", "--mount", "--propagation", "unchanged", "bash", "-ec", SHIELD_SYSCTLS, "kubelet"])
+            .through(&[SHIELD_SYSCTLS])
             .flag("config", node.dir.join("kubelet.json"))
             .flag("hostname-override", name);
-        let config = json!({
-            "apiVersion": "kubelet.config.k8s.io/v1beta1",
-            "kind": "KubeletConfiguration",
+        Self { node, name: name.into(), program, config: throwaway_config() }.config(json!({
             "containerRuntimeEndpoint": format!("unix://{}", socket.display()),
             "staticPodPath": STATIC_PODS,
-            "serializeImagePulls": false,
-            "registryPullQPS": 0,
             "maxPods": 250,
-            "nodeStatusUpdateFrequency": "2s",
-            // The host's swap, full disk or lack of privilege is not under test.
-            "failSwapOn": false,
-            "oomScoreAdj": 0,
-            "evictionHard": {"memory.available": "1Mi"},
-            "imageGCHighThresholdPercent": 100,
-            "makeIPTablesUtilChains": false,
-        });
-        Self { node, name: name.into(), program, config }
+        }))
     }
 
     /// Changes the KubeletConfiguration.

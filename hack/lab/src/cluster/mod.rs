@@ -25,7 +25,7 @@ pub use self::client::Client;
 pub use self::del_fault::{DelFault, PodWithDelFault};
 pub use self::device_plugin::serve_device;
 pub use self::hold::{Hold, Site, Wait};
-pub use self::kubelet::{Kubelet, KubeletLauncher};
+pub use self::kubelet::{Kubelet, KubeletLauncher, SHIELD_SYSCTLS, throwaway_config};
 pub use self::manifest::{Manifest, merge};
 pub use self::pki::{Credential, Pki};
 pub use self::pods::{Pod, Pods};

@@ -57,8 +57,7 @@ impl Program {
         let log = File::options().create(true).append(true).open(&self.log)?;
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
-        // A group of its own keeps a Ctrl-C in hack/node's shell from ending the cluster.
-        self.child = Some(command.process_group(0).kill_on_drop(true).spawn()?);
+        self.child = Some(command.kill_on_drop(true).spawn()?);
         Ok(())
     }
 
