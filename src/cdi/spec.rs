@@ -1,11 +1,12 @@
-//! A CDI spec file. An unknown field is refused, because a device whose edit was dropped would fail obscurely.
+//! A CDI spec file, read as the Go library reads it. An unknown field is refused, because a device whose edit was dropped would fail obscurely.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use oci_spec::runtime::{LinuxDeviceType, LinuxIntelRdt};
+use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use crate::base::error::{Context, Kind, Result};
 use crate::base::text;
@@ -13,6 +14,11 @@ use crate::host::fs;
 use crate::{ensure, format_err};
 
 const FILE_LIMIT: u64 = 4 << 20;
+const KEYS: &str = "additionalGids annotations args cdiVersion closID containerEdits containerPath deviceNodes devices \
+    enableMonitoring env fileMode gid hookName hooks hostInterfaceName hostPath intelRdt kind l3CacheSchema major \
+    memBwSchema minor mounts name netDevices options path permissions schemata timeout type uid";
+const NOT_TEXT: [&str; 8] =
+    ["additionalGids", "enableMonitoring", "fileMode", "gid", "major", "minor", "timeout", "uid"];
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -23,10 +29,10 @@ pub struct Spec {
     pub kind: String,
     #[serde(default, rename = "annotations")]
     _annotations: Option<BTreeMap<String, IgnoredAny>>,
-    #[serde(deserialize_with = "or_empty")]
+    #[serde(default)]
     pub devices: Vec<Device>,
     /// For a container that gets any of the devices.
-    #[serde(default, deserialize_with = "or_empty")]
+    #[serde(default)]
     pub container_edits: Edits,
 }
 
@@ -36,24 +42,18 @@ pub struct Device {
     pub name: String,
     #[serde(default, rename = "annotations")]
     _annotations: Option<BTreeMap<String, IgnoredAny>>,
-    #[serde(default, deserialize_with = "or_empty")]
+    #[serde(default)]
     pub container_edits: Edits,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Edits {
-    #[serde(deserialize_with = "or_empty")]
     pub env: Vec<String>,
-    #[serde(deserialize_with = "or_empty")]
     pub device_nodes: Vec<DeviceNode>,
-    #[serde(deserialize_with = "or_empty")]
     pub net_devices: Vec<NetDevice>,
-    #[serde(deserialize_with = "or_empty")]
     pub mounts: Vec<Mount>,
-    #[serde(deserialize_with = "or_empty")]
     pub hooks: Vec<Hook>,
-    #[serde(alias = "additionalGIDs", deserialize_with = "or_empty")]
     pub additional_gids: Vec<u32>,
     pub intel_rdt: Option<LinuxIntelRdt>,
 }
@@ -86,7 +86,7 @@ pub struct Mount {
     pub host_path: String,
     pub container_path: String,
     pub r#type: Option<String>,
-    #[serde(default, deserialize_with = "or_empty")]
+    #[serde(default)]
     pub options: Vec<String>,
 }
 
@@ -112,9 +112,19 @@ pub enum HookName {
     Poststop,
 }
 
-/// Go writes an empty list as `null`, and so does a YAML key with nothing under it.
-fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+/// Go matches a key in any case, takes a number or a boolean for text, and takes `null` and `""` for a missing field.
+fn normalize(key: &str, value: Value) -> Value {
+    let field = |(key, value): (String, Value)| {
+        let key = KEYS.split_whitespace().find(|known| known.eq_ignore_ascii_case(&key)).map_or(key, Into::into);
+        let value = normalize(&key, value);
+        (!value.is_null() && (key != "type" || value != "")).then_some((key, value))
+    };
+    match value {
+        Value::Object(fields) => fields.into_iter().filter_map(field).collect(),
+        Value::Array(items) => items.into_iter().map(|item| normalize(key, item)).collect(),
+        Value::Number(_) | Value::Bool(_) if !NOT_TEXT.contains(&key) => value.to_string().into(),
+        other => other,
+    }
 }
 
 impl Spec {
@@ -126,15 +136,21 @@ impl Spec {
             _ => return Ok(None),
         };
         let bytes = fs::read_limited(file, FILE_LIMIT)?;
-        let spec = text::decode(&bytes).and_then(|text| parse(&text)).and_then(Self::checked);
+        let spec =
+            text::decode(&bytes).and_then(|text| parse(&text)).and_then(Self::from_value).and_then(Self::checked);
         spec.map(Some).map_err(|error| error.within(file.display()).with_kind(Kind::Invalid))
     }
 
-    fn from_json(json: &str) -> Result<Self> {
+    fn from_value(spec: Value) -> Result<Self> {
+        let spec = serde_path_to_error::deserialize(normalize("", spec));
+        spec.map_err(|error| format_err!(Invalid, "{}, at {}", error.inner(), error.path()))
+    }
+
+    fn from_json(json: &str) -> Result<Value> {
         serde_json::from_str(json).map_err(|error| format_err!(Invalid, "{error}; {}", text::PASTED_TEXT_HINT))
     }
 
-    fn from_yaml(yaml: &str) -> Result<Self> {
+    fn from_yaml(yaml: &str) -> Result<Value> {
         // As for the Go programs that write and read specs, 0666 is octal.
         let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
         let spec = serde_saphyr::from_str_with_options(yaml, options);
@@ -195,13 +211,17 @@ impl DeviceNode {
     /// The node's device, unless the spec says all that is needed.
     pub fn source(&self) -> Option<&str> {
         let is_whole = self.r#type.is_some_and(|kind| kind == LinuxDeviceType::P || self.major > Some(0));
-        (!is_whole).then(|| self.host_path.as_deref().filter(|path| !path.is_empty()).unwrap_or(&self.path))
+        (!is_whole).then(|| self.host_path())
+    }
+
+    pub fn host_path(&self) -> &str {
+        self.host_path.as_deref().filter(|path| !path.is_empty()).unwrap_or(&self.path)
     }
 }
 
 impl Mount {
     /// Specs leave out the type of a bind mount, or its option, or both.
     pub fn is_bind(&self) -> bool {
-        matches!(self.r#type.as_deref(), None | Some("" | "bind" | "none"))
+        matches!(self.r#type.as_deref(), None | Some("bind" | "none"))
     }
 }

@@ -14,7 +14,7 @@ use crate::base::error::{Error, Result};
 use crate::host::cgroup::Driver;
 use crate::image::{Pin, Retention};
 use crate::kube::{Access, Kubeconfig};
-use crate::node::HandlerSetting;
+use crate::node::{HandlerSetting, KeyPattern, PodDefaults, Rlimit, SpecSettings};
 
 const AUTO: &str = "auto";
 
@@ -37,6 +37,9 @@ pub struct Config {
     #[arg(long, value_name = "DIR", value_parser = path, value_delimiter = ':')]
     #[arg(default_values = ["/opt/cni/bin", "/usr/lib/cni"])]
     pub cni_bin_dir: Vec<PathBuf>,
+    /// A Go template from which a CNI config is written, once kubelet has given the node's pod CIDR
+    #[arg(long, value_name = "FILE", value_parser = path)]
+    pub cni_conf_template: Option<PathBuf>,
     /// How long one plugin's DEL may take before it is killed and retried
     #[arg(long, value_name = "SECS", value_parser = some_seconds, default_value = "60")]
     pub cni_del_timeout: Duration,
@@ -53,15 +56,42 @@ pub struct Config {
     #[arg(long, value_name = "DIR", value_parser = path, value_delimiter = ':')]
     #[arg(default_values = ["/etc/cdi", "/var/run/cdi"])]
     pub cdi_spec_dir: Vec<PathBuf>,
+    /// A resource limit of containers, such as nofile=65536:1048576; takes several. The others are the daemon's own
+    #[arg(long, value_name = "NAME=SOFT:HARD", value_parser = converted::<Rlimit>)]
+    rlimit: Vec<Rlimit>,
+    /// Whether a container's devices belong to its runAsUser and runAsGroup, and not to their owner on the node
+    #[arg(long, value_name = "BOOL", default_value = "false", action = ArgAction::Set)]
+    device_ownership_from_security_context: bool,
+    /// Whether a privileged container gets only the devices that it asks for
+    #[arg(long, value_name = "BOOL", default_value = "false", action = ArgAction::Set)]
+    privileged_without_host_devices: bool,
+    /// Whether any user may bind ports below 1024 in a pod's own network
+    #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
+    enable_unprivileged_ports: bool,
+    /// Whether any user may ping in a pod's own network
+    #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
+    enable_unprivileged_icmp: bool,
+    /// The seccomp profile for a request that names none: unconfined, runtime/default or localhost/PATH
+    #[arg(long, value_name = "PROFILE", value_parser = seccomp_profile, default_value = "unconfined")]
+    unset_seccomp_profile: String,
+    /// A longer line of a container's output is split in its log; a size, or unlimited
+    #[arg(long, value_name = "SIZE", value_parser = line_size, default_value = "16KiB")]
+    max_container_log_line_size: usize,
+    /// An annotation of a pod that goes into its containers' OCI specs, such as dev.gvisor.*; takes several
+    #[arg(long, value_name = "PATTERN", value_parser = converted::<KeyPattern>)]
+    pod_annotations: Vec<KeyPattern>,
+    /// An annotation of a container that goes into its OCI spec; takes several
+    #[arg(long, value_name = "PATTERN", value_parser = converted::<KeyPattern>)]
+    container_annotations: Vec<KeyPattern>,
     /// Whether pods get SELinux labels: off, or auto, which means where the host's policy has types for containers
     #[arg(long, value_name = "MODE", value_parser = is_auto, default_value = AUTO, action = ArgAction::Set)]
     pub selinux: bool,
     /// cgroupfs, systemd, or auto, which means systemd where systemd runs
     #[arg(long, value_name = "DRIVER", value_parser = driver, default_value = "auto")]
     pub cgroup_driver: Driver,
-    /// Mirrors and certificates, as HOST/hosts.toml
-    #[arg(long, value_name = "DIR", value_parser = path, default_value = "/etc/belay/certs.d")]
-    pub registry_config_dir: PathBuf,
+    /// Mirrors and certificates, as HOST/hosts.toml; takes several, and the first that has the registry counts
+    #[arg(long, value_name = "DIR", value_parser = path, value_delimiter = ':', default_value = "/etc/belay/certs.d")]
+    pub registry_config_dir: Vec<PathBuf>,
     /// How long a registry may be silent before a pull gives that host up; 0 means for ever
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "60")]
     pub pull_stall_timeout: Duration,
@@ -86,7 +116,7 @@ pub struct Config {
     /// kubelet's staticPodPath, where belay sees that a static pod is withdrawn; an empty value means off
     #[arg(long, value_name = "PATH", value_parser = path_or_off, default_value = "/etc/kubernetes/manifests")]
     static_pod_path: PathBuf,
-    /// Where kubelet's cadvisor asks for the names of containers; an empty value means off
+    /// CRI-O's socket, where cadvisor asks for names and where kubeadm and crictl look for a runtime; an empty value means off
     #[arg(long, value_name = "PATH", value_parser = path_or_off, default_value = "/var/run/crio/crio.sock")]
     cadvisor_socket: PathBuf,
     /// Where exec, attach and port-forward are served; port 0 means any free one
@@ -112,6 +142,25 @@ impl Config {
             _ => Kubeconfig::At(self.kubeconfig.clone()),
         };
         Some(Access { kubeconfig, node_name: self.node_name.clone() })
+    }
+
+    pub fn spec_settings(&self) -> SpecSettings {
+        SpecSettings {
+            rlimit: Some(self.rlimit.clone()),
+            privileged_without_host_devices: Some(self.privileged_without_host_devices),
+            pod_annotations: Some(self.pod_annotations.clone()),
+            container_annotations: Some(self.container_annotations.clone()),
+        }
+    }
+
+    pub fn pod_defaults(&self) -> PodDefaults {
+        PodDefaults {
+            unprivileged_ports: self.enable_unprivileged_ports,
+            unprivileged_icmp: self.enable_unprivileged_icmp,
+            device_ownership_from_security_context: self.device_ownership_from_security_context,
+            unset_seccomp_profile: self.unset_seccomp_profile.clone(),
+            longest_log_line: self.max_container_log_line_size,
+        }
     }
 
     pub fn retention(&self) -> Retention {
@@ -175,6 +224,24 @@ fn some_seconds(text: &str) -> Result<Duration, String> {
 fn bytes(text: &str) -> Result<u64, String> {
     let size = text.trim().parse::<ByteSize>();
     size.map(|size| size.0).map_err(|_| "it must be a size, such as 500MiB or 20GiB".into())
+}
+
+fn line_size(text: &str) -> Result<usize, String> {
+    let size = if text.trim() == "unlimited" { Ok(u64::MAX) } else { bytes(text) };
+    let size = size.ok().filter(|size| *size > 0).ok_or("it must be a size such as 16KiB, or unlimited")?;
+    Ok(size.try_into().unwrap_or(usize::MAX))
+}
+
+fn seccomp_profile(text: &str) -> Result<String, String> {
+    let is_known =
+        ["unconfined", "runtime/default", "docker/default"].contains(&text) || text.starts_with("localhost//");
+    is_known
+        .then(|| text.into())
+        .ok_or_else(|| "it must be unconfined, runtime/default, or localhost/ and an absolute path".into())
+}
+
+fn converted<T: TryFrom<String, Error = String>>(text: &str) -> Result<T, String> {
+    text.to_owned().try_into()
 }
 
 fn percent(text: &str) -> Result<u8, String> {

@@ -4,6 +4,7 @@ mod abandon;
 mod audit;
 mod client;
 mod config;
+mod containerd;
 mod doctor;
 mod handler_setting;
 mod import;
@@ -27,13 +28,14 @@ use self::output::{Output, print};
 use self::settings::Flags;
 use crate::base::admin::GetSettingsRequest;
 use crate::base::error::{Context, Kind, Result};
+use crate::base::text::printable;
 
 const EXIT_CODES: &str = "\
 Exit codes:
   0  Success
   1  Failure
   2  A mistake on the command line
-  3  audit or doctor found something wrong
+  3  audit or doctor found something wrong, or config could not carry a setting
   4  No such pod
   5  No daemon answers
   6  Only root may do this";
@@ -66,7 +68,7 @@ enum Tool {
     ///
     /// This also works for the latest creates that failed or were aborted, after their sandboxes are gone.
     Explain {
-        /// NAMESPACE/NAME, NAME, or the start of a sandbox's id
+        /// NAMESPACE/NAME, NAME, a pod's UID, or the start of a sandbox's or a container's id
         pod: String,
         #[command(flatten)]
         output: Output,
@@ -143,6 +145,12 @@ enum Tool {
         /// Print those of the running daemon instead
         #[arg(long)]
         running: bool,
+        /// Take the settings from containerd's config file, and name on stderr each that belay cannot carry
+        #[arg(long, value_name = "FILE", conflicts_with_all = ["running", "config"])]
+        from_containerd: Option<PathBuf>,
+        /// Write that file's inline mirrors and logins here, as hosts.toml files that only their owner can read
+        #[arg(long, value_name = "DIR", requires = "from_containerd")]
+        write_hosts: Option<PathBuf>,
         /// A commented file, or JSON for a script
         #[arg(short, long, value_name = "FORMAT", default_value = "toml", value_parser = ["toml", "json"])]
         output: String,
@@ -199,20 +207,32 @@ async fn run(tool: Tool) -> Result<bool> {
         Tool::Pulls { discard: true, output, daemon } => pulls::discard(&daemon.socket()?, &output).await?,
         Tool::Import { file, name, output, daemon } => import::import(&daemon.socket()?, &file, name, &output).await?,
         Tool::Doctor { pods, output, flags } => return doctor::doctor(&flags, pods, &output).await,
-        Tool::Config { running, output, flags } => print_settings(flags, running, output == "json").await?,
+        Tool::Config { from_containerd: Some(file), write_hosts, output, flags, .. } => {
+            let containerd::Conversion { given, not_carried } = containerd::convert(&file, write_hosts.as_deref())?;
+            print_settings(flags.resolve_instead(given)?.to_toml(), &output)?;
+            not_carried.iter().for_each(|setting| eprintln!("not carried: {}", printable(setting)));
+            return Ok(not_carried.is_empty());
+        }
+        Tool::Config { running, output, flags, .. } => print_settings(settings_file(flags, running).await?, &output)?,
         Tool::Completions { shell } => print(&manual::completions(shell, Cli::command())?)?,
         Tool::Man => print(&manual::man(Cli::command())?)?,
     }
     Ok(true)
 }
 
-async fn print_settings(flags: Flags, of_the_daemon: bool, as_json: bool) -> Result<()> {
+async fn settings_file(flags: Flags, of_the_daemon: bool) -> Result<String> {
     let settings = flags.resolve()?;
-    let file = if of_the_daemon {
-        let socket = &settings.config.socket;
-        call(socket, QUICK, async |mut daemon| daemon.get_settings(GetSettingsRequest {}).await).await?.toml
+    if !of_the_daemon {
+        return Ok(settings.to_toml());
+    }
+    let ask = call(&settings.config.socket, QUICK, async |mut daemon| daemon.get_settings(GetSettingsRequest {}).await);
+    Ok(ask.await?.toml)
+}
+
+fn print_settings(file: String, format: &str) -> Result<()> {
+    print(&if format == "json" {
+        serde_json::to_string_pretty(&toml::from_str::<toml::Table>(&file)?)? + "\n"
     } else {
-        settings.to_toml()
-    };
-    print(&if as_json { serde_json::to_string_pretty(&toml::from_str::<toml::Table>(&file)?)? + "\n" } else { file })
+        file
+    })
 }

@@ -11,12 +11,13 @@ use crate::base::error::Result;
 use crate::base::text::duration;
 
 const STDERR_LINES: usize = 10;
+const NAMESAKES_SHOWN: usize = 3;
 
 pub async fn list(socket: &Path, output: &Output) -> Result<()> {
     let list = ask_for_list(socket).await?;
     let row = |pod: &Pod| {
         vec![
-            plain(short(&pod.id)),
+            plain(if pod.id.is_empty() { "-".into() } else { short(&pod.id) }),
             plain(full_name(pod)),
             cell(colour_of(pod), &pod.phase),
             plain(pod.step.as_deref().unwrap_or("-")),
@@ -38,6 +39,7 @@ pub async fn explain(socket: &Path, pod: String, output: &Output) -> Result<()> 
     output.show(&ask_about(socket, pod).await?, |explanation| {
         let entry = |entry: &TimelineEntry| {
             let outcome = match &entry.error {
+                Some(error) if entry.times > 1 => cell(BAD, format!("{} times: {error}", entry.times)),
                 Some(error) => cell(BAD, error),
                 None if entry.running => cell(BUSY, "running"),
                 None => cell(GOOD, "done"),
@@ -96,7 +98,7 @@ pub fn facts(explanation: &Explanation) -> Page {
     add("Cancelled by", PLAIN, explanation.cancelled_by.clone().unwrap_or_default().message);
     add("Holds", PLAIN, if explanation.holds.is_empty() { "nothing".into() } else { explanation.holds.join(", ") });
     add("Addresses", PLAIN, pod.addresses.join(", "));
-    add("Owes DEL to", BAD, explanation.owes_del.join(", "));
+    add("DEL pending for", BAD, explanation.owes_del.join(", "));
     if let Some(deferred) = explanation.deferred_del.clone() {
         let removed = if deferred.removed { "; the sandbox has been removed" } else { "" };
         add("DEL deferred", BAD, format!("at {}{removed}", deferred.since));
@@ -119,15 +121,21 @@ pub fn facts(explanation: &Explanation) -> Page {
         add("Recorded in", PLAIN, given_up.note.unwrap_or_default());
         add("Only in the log", BAD, given_up.note_error.unwrap_or_default());
     }
-    add("Same name", PLAIN, explanation.namesakes.iter().map(|id| short(id)).collect::<Vec<_>>().join(", "));
+    add("Same name", PLAIN, namesakes(&explanation.namesakes));
     Page::default().table(&[], rows)
+}
+
+/// kubelet makes a new sandbox for each try of a pod that fails to start.
+fn namesakes(ids: &[String]) -> String {
+    let more = ids.len().checked_sub(NAMESAKES_SHOWN).filter(|more| *more > 0).map(|more| format!("and {more} older"));
+    Vec::from_iter(ids.iter().take(NAMESAKES_SHOWN).map(|id| short(id)).chain(more)).join(", ")
 }
 
 fn colour_of(pod: &Pod) -> Style {
     match &*pod.phase {
         "ready" if pod.problems.is_empty() => GOOD,
         "ready" | "creating" | "aborting" | "stopping" => BUSY,
-        "owing-del" | "retrying" | "del-deferred" => BAD,
+        "owing-del" | "retrying" | "del-deferred" | "refused" => BAD,
         _ => PLAIN,
     }
 }

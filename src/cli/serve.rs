@@ -19,11 +19,11 @@ use crate::base::id::DaemonId;
 use crate::host::cgroup::Cgroups;
 use crate::host::layout::Layout;
 use crate::host::selinux::Selinux;
-use crate::host::{self, blocking, fs};
+use crate::host::{self, blocking, fs, socket};
 use crate::network::Cni;
 use crate::node::{Handlers, Node, OciRuntime};
 use crate::pod::Pods;
-use crate::{cadvisor, cri, ensure, image, kube, monitor, stream};
+use crate::{cri, ensure, image, kube, monitor, stream};
 
 /// For teardowns under way at shutdown. What is left then is finished at the next start.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,7 +46,7 @@ pub fn serve(settings: Settings) -> Result<()> {
         instance::lock(&config.socket.with_added_extension("lock"), &config.socket)?,
         instance::lock(&state.join("lock"), state)?,
     ];
-    instance::clear_socket(&config.socket)?;
+    socket::clear_socket(&config.socket)?;
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
@@ -64,7 +64,13 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
     let streams = stream::Server::bind(config.stream_address).await?;
     let scrapes = OptionFuture::from(config.metrics_address.map(metrics::bind)).await.transpose()?;
     let del_hold = Some(config.cni_del_hold).filter(|hold| *hold != Duration::MAX);
-    let cni = Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dir.clone(), config.cni_del_timeout, del_hold);
+    let cni = Cni::new(
+        config.cni_conf_dir.clone(),
+        config.cni_conf_template.clone(),
+        config.cni_bin_dir.clone(),
+        config.cni_del_timeout,
+        del_hold,
+    );
     let pods = Pods::new(prepare_node(&config, cni.clone())?);
     // Not fatal: running pods need no bus, and each later call connects afresh.
     if let Err(error) = pods.node.cgroups.check_system_bus().await {
@@ -83,20 +89,19 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
 
     let node_name = config.likely_node_name()?;
     let manifests = config.static_pod_path().map(|path| kube::Manifests::new(path.into(), node_name));
+    let has_kubelet = pods.sandboxes("").iter().any(|sandbox| kube::PodRef::of(&sandbox.record.config).is_some());
+    let (crio_socket, its_clients) =
+        cri::CrioSocket::start(config.cadvisor_socket().map(Into::into), pods.clone(), has_kubelet).await;
     let service = cri::Service {
+        crio_socket: crio_socket.clone(),
         pods: pods.clone(),
         streams: streams.clone(),
         deletions: Arc::new(kube::Deletions::new(config.api_access(), manifests)),
         events: kube::Events::start(config.api_access()),
     };
     doctor::kubelet::log_at_start(&config);
-    // First, because cadvisor looks only once, as soon as kubelet has found the runtime ready.
-    let _cadvisor = config.cadvisor_socket().and_then(|path| {
-        let served = serve_cadvisor(path, &pods);
-        served.inspect_err(|error| warn!("kubelet's /metrics/cadvisor will not name belay's pods: {error}")).ok()
-    });
-    let listener = tokio::net::UnixListener::from_std(instance::listen(&config.socket)?)?;
-    let mut server = tokio::spawn(service.serve(listener, as_toml));
+    let listener = tokio::net::UnixListener::from_std(socket::listen(&config.socket)?)?;
+    let mut server = tokio::spawn(service.serve(listener, its_clients, as_toml));
     let (socket, Node { runtime, cgroups, .. }) = (config.socket.display(), &*pods.node);
     let sandboxes = pods.sandboxes("").len();
     let driver = driver_name(cgroups.driver);
@@ -112,13 +117,8 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     tokio::join!(pods.shut_down(SHUTDOWN_TIMEOUT), streams.shut_down());
     let _ = tokio::time::timeout(LAST_ANSWERS, server).await;
+    crio_socket.close().await;
     fs::remove_file(&config.socket)
-}
-
-fn serve_cadvisor(path: &Path, pods: &Arc<Pods>) -> Result<instance::BorrowedSocket> {
-    let (socket, listener) = instance::BorrowedSocket::listen(path)?;
-    tokio::spawn(cadvisor::serve(tokio::net::UnixListener::from_std(listener)?, pods.clone()));
-    Ok(socket)
 }
 
 fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
@@ -132,7 +132,7 @@ fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
     cgroups.prepare()?;
     let settings = image::Settings {
         root: layout.root.clone(),
-        registry_config_dir: config.registry_config_dir.clone(),
+        registry_config_dirs: config.registry_config_dir.clone(),
         stall_timeout: config.pull_stall_timeout,
         retention: config.retention(),
         pins: config.pinned_image.clone(),
@@ -145,6 +145,8 @@ fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
     Ok(Node {
         runtime: OciRuntime::choose(config.oci_runtime.as_deref(), &cgroups, &layout.oci_root())?,
         handlers,
+        spec: config.spec_settings(),
+        defaults: config.pod_defaults(),
         cdi_spec_dirs: config.cdi_spec_dir.clone(),
         selinux,
         monitor: monitor::client::locate()?,

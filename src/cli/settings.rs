@@ -23,7 +23,7 @@ const DEFAULT_FILE: &str = "/etc/belay/config.toml";
 const FILE_LIMIT: u64 = 1 << 20;
 
 /// A key with its values, as they would stand on the command line.
-type Given = (String, Vec<OsString>);
+pub type Given = (String, Vec<OsString>);
 
 pub struct Settings {
     pub config: Config,
@@ -99,12 +99,17 @@ impl Settings {
         if let Ok(Some(time)) = self.matches.try_get_one::<Duration>(id) {
             return Some(i64::try_from(time.as_secs()).map_or("forever".into(), Value::Integer));
         }
-        let text = |text: &OsStr| Value::from(text.to_string_lossy().into_owned());
+        let text = |text: &OsStr| match text.to_string_lossy().parse() {
+            Ok(switch) if is_of_type::<bool>(setting) => Value::Boolean(switch),
+            _ => Value::from(text.to_string_lossy().into_owned()),
+        };
         let mut values: Vec<_> = match self.matches.try_get_many::<PathBuf>(id) {
             Ok(paths) => paths?.map(|path| text(path.as_os_str())).collect(),
             Err(_) => self.matches.get_raw(id)?.map(text).collect(),
         };
-        if takes_several(setting) { Some(Value::Array(values)) } else { values.pop() }
+        // A setting whose default is one value is nearly always one value.
+        let is_usually_one = values.len() == 1 && setting.get_default_values().len() == 1;
+        if takes_several(setting) && !is_usually_one { Some(Value::Array(values)) } else { values.pop() }
     }
 }
 
@@ -148,7 +153,7 @@ fn load(path: &Path) -> Result<Vec<Given>> {
     keys.into_iter().map(read).collect()
 }
 
-fn read_key(key: &str, value: Value) -> Result<Vec<OsString>> {
+pub fn read_key(key: &str, value: Value) -> Result<Vec<OsString>> {
     let definition = definition();
     let Some(setting) = definition.get_arguments().find(|setting| key_of(setting) == key) else {
         ensure!(
@@ -166,7 +171,7 @@ fn read_key(key: &str, value: Value) -> Result<Vec<OsString>> {
     };
     let parsed = parse(&BTreeMap::from([(key.to_owned(), values.clone())]));
     // A daemon's working directory is not where its config is, and nothing expands `~` or `$HOME` here.
-    if is_path(setting) && !parsed.as_ref().is_ok_and(|parsed| keeps_paths_as_written(parsed, setting)) {
+    if is_of_type::<PathBuf>(setting) && !parsed.as_ref().is_ok_and(|parsed| keeps_paths_as_written(parsed, setting)) {
         bail!(Invalid, "{key} must be an absolute path, and is {:?}", values.join(OsStr::new(":")));
     }
     parsed.map(|_| values)
@@ -180,7 +185,7 @@ fn texts_of(setting: &Arg, value: Value) -> Result<Vec<OsString>> {
         Value::String(text) if text.is_empty() && may_be_unset => Vec::new(),
         value => vec![value],
     };
-    let example = if is_path(setting) { r#"["/a", "/b"]"# } else { r#"["a", "b"]"# };
+    let example = if is_of_type::<PathBuf>(setting) { r#"["/a", "/b"]"# } else { r#"["a", "b"]"# };
     let as_text = |value: Value| match value {
         Value::String(text) if takes_several(setting) && text.contains([',', ';']) => {
             bail!(Invalid, "{key} takes a list: {example}")
@@ -188,13 +193,14 @@ fn texts_of(setting: &Arg, value: Value) -> Result<Vec<OsString>> {
         Value::String(text) => Ok(text.into()),
         Value::Integer(number) => Ok(number.to_string().into()),
         Value::Float(number) => Ok(number.to_string().into()),
+        Value::Boolean(switch) if is_of_type::<bool>(setting) => Ok(switch.to_string().into()),
         other => bail!(Invalid, "{key} cannot be {other}"),
     };
     values.into_iter().map(as_text).collect()
 }
 
-fn is_path(setting: &Arg) -> bool {
-    setting.get_value_parser().type_id() == TypeId::of::<PathBuf>()
+fn is_of_type<T: 'static>(setting: &Arg) -> bool {
+    setting.get_value_parser().type_id() == TypeId::of::<T>()
 }
 
 /// A flag's parser changes only a relative path, and leaves a word such as `auto` or a program's name alone.
@@ -214,6 +220,11 @@ pub struct Flags {
 impl Flags {
     pub fn resolve(&self) -> Result<Settings> {
         Settings::resolve(self.file.as_deref(), self.typed.clone())
+    }
+
+    /// `given` stands in for the config file.
+    pub fn resolve_instead(&self, given: Vec<Given>) -> Result<Settings> {
+        Settings::of([given, self.typed.clone()].concat())
     }
 
     /// A running daemon's settings, changed only by the flags that were typed and the file that was named.

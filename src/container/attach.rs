@@ -61,7 +61,7 @@ async fn copy_output(monitor: &Channel, client: &mpsc::Sender<Output>) -> Result
             Some(Reply::Exited(code)) => return Ok(code.into()),
             _ => bail!(
                 Exhausted,
-                "detached: the client fell too far behind the container's output, or the monitor ended"
+                "detached: the client has stopped reading the container's output, or the monitor ended"
             ),
         };
         ensure!(client.send(output).await.is_ok(), Aborted, "the client has gone");

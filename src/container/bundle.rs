@@ -27,8 +27,8 @@ const CRI_CONFIG_FILE: &str = "cri-config.json";
 
 impl Container {
     pub(super) fn make_writable_layer(&self, plan: &Plan) -> Result<()> {
-        fs::make_dir(&self.layer_dir().join("work"), 0o700)?;
-        fs::make_dir_for(&self.layer_dir().join("upper"), 0o755, plan.pod.root)
+        fs::make_dir(&self.files_dir().join("work"), 0o700)?;
+        fs::make_dir_for(&self.files_dir().join("upper"), 0o755, plan.pod.root)
     }
 
     pub(super) fn mount_rootfs(&self, plan: &Plan) -> Result<()> {
@@ -36,7 +36,7 @@ impl Container {
         // An image may hold setuid programs, so nobody else may enter.
         fs::make_dir(&bundle, 0o700)?;
         let rootfs = Rootfs(bundle.join(ROOTFS));
-        plan.mount_layers(&plan.layers, Some(&self.layer_dir()), &rootfs.0)?;
+        plan.mount_layers(&plan.layers, Some(&self.files_dir()), &rootfs.0)?;
         rootfs.replace_links_at_kernel_directories(plan.pod.root)
     }
 
@@ -89,7 +89,7 @@ impl Container {
     fn make_volumes(&self, plan: &Plan, user: &LinuxContainerUser, volumes: Vec<PathBuf>) -> Result<VolumeCopy> {
         let (root_uid, root_gid) = plan.pod.root.unwrap_or_default();
         let owner = (root_uid.saturating_add(user.uid as u32), root_gid.saturating_add(user.gid as u32));
-        let dir = self.layer_dir().join(VOLUMES);
+        let dir = self.files_dir().join(VOLUMES);
         let copy = VolumeCopy::begin(&Rootfs(self.bundle().join(ROOTFS)), volumes, dir.clone(), owner)?;
         // The root of a user namespace can reach the bundle, but not the writable layer's directory.
         Detached::copy_of(&dir, false)?.attach(&self.bundle().join(VOLUMES))?;

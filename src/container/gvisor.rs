@@ -57,7 +57,7 @@ impl Container {
     }
 
     pub(super) fn sentry_cgroup(&self) -> ContainerCgroup {
-        self.record.cgroup.of_sentry(&self.record.sandbox)
+        self.record.cgroup.of_sandbox(&self.record.sandbox)
     }
 
     /// gVisor has one figure for memory, which is a share of the whole pod's.

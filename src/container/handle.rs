@@ -114,6 +114,13 @@ impl Container {
         self.node.layout.container_records().join(&self.id)
     }
 
+    /// Has the overlay's `upper` and `work`, and the image's volumes. cadvisor measures a directory only under this name.
+    /// Blocks.
+    pub fn files_dir(&self) -> PathBuf {
+        let is_of_format_1 = self.layer_dir().join("upper").exists();
+        if is_of_format_1 { self.layer_dir() } else { self.layer_dir().join("diff") }
+    }
+
     pub(super) fn bundle(&self) -> PathBuf {
         self.node.layout.bundles().join(&self.id)
     }

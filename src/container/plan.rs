@@ -25,7 +25,7 @@ use crate::host::process::Identity;
 use crate::host::selinux::Labels;
 use crate::image::{Image, Lease};
 use crate::monitor::protocol::{Runtime, Stdio};
-use crate::node::Node;
+use crate::node::{Node, SpecSettings};
 
 /// What a container needs to know of its sandbox.
 pub struct Pod {
@@ -39,6 +39,7 @@ pub struct Pod {
     pub root: Option<Owner>,
     pub cgroup: Arc<Parent>,
     pub runtime: Runtime,
+    pub settings: SpecSettings,
     pub labels: Option<Labels>,
     pub is_privileged: bool,
 }

@@ -84,6 +84,7 @@ impl ContainerResources {
             stdio: record.stdio,
             cgroup: self.container.cgroup_dir(),
             oom_counter: node.cgroups.oom_counter(&self.container.limited_cgroup()),
+            longest_log_line: Some(node.defaults.longest_log_line),
         });
         let monitor = Monitor::launch(&node.monitor, id, &self.container.helper_cgroup(), job, &[]).await?;
         // A start that is nearly done is let finish, so that the container gets a true exit code.

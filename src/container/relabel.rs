@@ -21,7 +21,7 @@ impl ContainerResources {
         let mounts = plan.config.mounts.iter().zip(&self.mount_sources);
         // An image volume has no source, and was mounted with the label.
         let asked = mounts.filter(|(mount, source)| mount.selinux_relabel && *source != "").map(|(_, source)| source);
-        let declared = Some(self.container.layer_dir().join(VOLUMES)).filter(|dir| dir.exists());
+        let declared = Some(self.container.files_dir().join(VOLUMES)).filter(|dir| dir.exists());
         for volume in asked.cloned().chain(declared) {
             self.relabel(volume, labels.file.clone()).await?;
         }

@@ -82,7 +82,7 @@ impl Container {
         let this = self.clone();
         let scanned = SCANS.run(move || {
             let began = Instant::now();
-            let (usage, outcome) = fs::usage_while_in_use(&this.layer_dir(), "work");
+            let (usage, outcome) = fs::usage_while_in_use(&this.files_dir(), "work");
             let is_removed = outcome.is_err() && this.token.is_cancelled() && !this.layer_dir().exists();
             Ok((usage, outcome.err().filter(|_| !is_removed), began.elapsed()))
         });

@@ -3,7 +3,6 @@
 //! A release looks at the host, can be repeated, and also undoes a half-made step. So one teardown serves a failed
 //! create or start, an exit, a stop, a removal and recovery.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use futures_util::FutureExt;
@@ -101,17 +100,24 @@ impl lifecycle::Step for Step {
         true
     }
 
-    fn acquiring(self) -> Cow<'static, str> {
-        Cow::Borrowed(match self {
-            Self::Record | Self::Commit | Self::LaunchRecord => "the write of its record",
-            Self::Layer | Self::Rootfs => "the set-up of its root filesystem",
-            Self::Cdi => "the look-up of its CDI devices",
-            Self::Relabel => "the relabelling of its volumes",
-            Self::HostPaths => "the look-up of its host paths",
-            Self::AppArmor => "the load of the AppArmor profile",
-            Self::Spec => "the write of its OCI spec",
-            Self::Volumes => "the copy into its image's volumes",
-            Self::Cgroup | Self::OciState | Self::Monitor | Self::Process => "the OCI runtime's create and start",
-        })
+    fn action(self, verb: Verb) -> &'static str {
+        match (self, verb) {
+            (Self::Record, Release) => "the removal of its record",
+            (Self::Layer, Release) => "the removal of its writable layer",
+            (Self::Rootfs, Release) => "the unmounting of its root filesystem",
+            (Self::Cgroup, Release) => "the removal of its cgroup",
+            (Self::OciState, Release) => "the OCI runtime's delete",
+            (Self::Monitor, Release) => "the kill of its monitor",
+            (Self::LaunchRecord | Self::Process, Release) => "the kill of its processes",
+            (Self::Record | Self::Commit | Self::LaunchRecord, _) => "the write of its record",
+            (Self::Layer | Self::Rootfs, _) => "the set-up of its root filesystem",
+            (Self::Cdi, _) => "the look-up of its CDI devices",
+            (Self::Relabel, _) => "the relabelling of its volumes",
+            (Self::HostPaths, _) => "the look-up of its host paths",
+            (Self::AppArmor, _) => "the load of the AppArmor profile",
+            (Self::Spec, _) => "the write of its OCI spec",
+            (Self::Volumes, _) => "the copy into its image's volumes",
+            (Self::Cgroup | Self::OciState | Self::Monitor | Self::Process, _) => "the OCI runtime's create and start",
+        }
     }
 }

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::{BufMut, Bytes, BytesMut};
@@ -32,12 +33,14 @@ const PRIORITY: u8 = 0x20;
 pub struct Connection {
     reader: StreamReader<FramedRead<OwnedReadHalf, Filter>, Bytes>,
     writer: OwnedWriteHalf,
+    /// See [`super::crio_socket::Client`].
+    _token: Option<Arc<i32>>,
 }
 
 impl Connection {
-    pub fn new(stream: UnixStream) -> Self {
+    pub fn new(stream: UnixStream, _token: Option<Arc<i32>>) -> Self {
         let (reader, writer) = stream.into_split();
-        Self { reader: StreamReader::new(FramedRead::new(reader, Filter::new())), writer }
+        Self { reader: StreamReader::new(FramedRead::new(reader, Filter::new())), writer, _token }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::host::namespace::Namespace;
 use crate::host::quota;
 use crate::image::Image;
 use crate::lifecycle::Phase;
-use crate::network::INTERFACE;
+use crate::network::{INTERFACE, result};
 use crate::node::Node;
 use crate::pod::Sandbox;
 
@@ -60,7 +60,12 @@ pub fn of_runtime(node: &Node) -> Info {
     keys.into_iter().map(|(key, value)| (key.into(), value.to_string())).collect()
 }
 
-pub fn of_sandbox(sandbox: &Sandbox) -> Info {
+pub async fn of_sandbox(sandbox: Arc<Sandbox>) -> Result<Info> {
+    quota::STATS.run(move || Ok(describe_sandbox(&sandbox))).await
+}
+
+/// Blocks.
+fn describe_sandbox(sandbox: &Sandbox) -> Info {
     let (phase, resized) = sandbox.read(|snapshot| (snapshot.phase, snapshot.resources.clone()));
     let config = &sandbox.record.config;
     let pins = sandbox.pins();
@@ -69,7 +74,7 @@ pub fn of_sandbox(sandbox: &Sandbox) -> Info {
         json!({"type": if *namespace == Namespace::Net { "network" } else { namespace.name() }, "path": pin})
     });
     let cgroup = sandbox.parent().map(|parent| parent.container_cgroup(&sandbox.id).oci_path(&sandbox.id));
-    let cni_result = sandbox.cni_result().map(|result| by_interface(&result));
+    let cni_result = sandbox.cni_result().map(|result| by_interface(&result::convert(&result, "1.0.0")));
     under_info(json!({
         "config": config,
         "resized": resized,
@@ -116,6 +121,7 @@ pub async fn of_container(container: Arc<Container>) -> Result<Info> {
                 "ociRuntime": record.runtime.path,
                 "snapshotKey": container.id,
                 "snapshotter": SNAPSHOTTER,
+                "writableLayer": container.files_dir().join("upper"),
                 "runtimeOptions": runtime_options(&record.runtime.path, record.cgroup.driver),
                 "config": config.unwrap_or_else(recorded),
                 "runtimeSpec": spec,
@@ -125,7 +131,7 @@ pub async fn of_container(container: Arc<Container>) -> Result<Info> {
 }
 
 pub fn of_image(image: &Image) -> Info {
-    under_info(json!({"config": image.config}))
+    under_info(json!({"config": image.config.without_file(), "imageSpec": image.config.as_file()}))
 }
 
 fn under_info(info: Value) -> Info {

@@ -4,6 +4,7 @@ pub mod admin;
 mod authority;
 mod changes;
 mod containers;
+mod crio_socket;
 mod deadline;
 mod events;
 mod images;
@@ -21,13 +22,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::middleware::{from_fn, from_fn_with_state};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::net::UnixListener;
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio::sync::mpsc::Receiver;
+use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
 use tonic::service::Routes;
 use tonic::{Code, Response, Status};
 use tower::util::MapRequestLayer;
 use tracing::Span;
 
+pub use self::crio_socket::CrioSocket;
 use crate::base::admin::admin_server::AdminServer;
 use crate::base::api::PodSandboxConfig;
 use crate::base::api::image_service_server::ImageServiceServer;
@@ -45,11 +49,17 @@ pub struct Service {
     pub streams: Arc<crate::stream::Server>,
     pub deletions: Arc<Deletions>,
     pub events: Events,
+    pub crio_socket: Arc<CrioSocket>,
 }
 
 impl Service {
     /// Serves until the daemon is exiting and the last answers are out.
-    pub async fn serve(self, listener: UnixListener, settings: String) -> Result<()> {
+    pub async fn serve(
+        self,
+        listener: UnixListener,
+        others: Receiver<crio_socket::Client>,
+        settings: String,
+    ) -> Result<()> {
         tokio::spawn(self.clone().report_failing_dels());
         let exiting = self.pods.exiting.clone();
         let layers = tower::ServiceBuilder::new()
@@ -63,13 +73,15 @@ impl Service {
         let server = tonic::transport::Server::builder()
             .layer(MapRequestLayer::new(deadline::record))
             .add_routes(routes.into_axum_router().layer(layers).into());
-        let connections = tokio_stream::StreamExt::then(UnixListenerStream::new(listener), |accepted| async {
+        let connections = UnixListenerStream::new(listener).then(|accepted| async {
             // Out of descriptors, accepting fails at once, again and again.
             if accepted.is_err() {
                 tokio::time::sleep(std::time::Duration::from_millis(100)).await;
             }
-            accepted.map(authority::Connection::new)
+            accepted.map(|connection| (connection, None))
         });
+        let connections = stream::select(connections, ReceiverStream::new(others).map(Ok));
+        let connections = connections.map_ok(|(connection, token)| authority::Connection::new(connection, token));
         Ok(server.serve_with_incoming_shutdown(connections, exiting.cancelled()).await?)
     }
 }

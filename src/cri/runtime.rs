@@ -63,6 +63,8 @@ impl RuntimeService for Service {
     }
 
     async fn runtime_config(&self, _: Request<RuntimeConfigRequest>) -> Reply<RuntimeConfigResponse> {
+        // kubelet asks this as it starts, and its cadvisor looks for the socket only once, a moment later.
+        self.crio_socket.claim().await;
         let driver = match self.pods.node.cgroups.driver {
             Driver::Cgroupfs => CgroupDriver::Cgroupfs,
             Driver::Systemd => CgroupDriver::Systemd,
@@ -75,10 +77,8 @@ impl RuntimeService for Service {
         request: Request<UpdateRuntimeConfigRequest>,
     ) -> Reply<UpdateRuntimeConfigResponse> {
         let network = request.into_inner().runtime_config.and_then(|config| config.network_config).unwrap_or_default();
-        tracing::info!(
-            pod_cidr = network.pod_cidr,
-            "kubelet has set the pod CIDR; addresses still come from the CNI config"
-        );
+        tracing::info!(pod_cidr = network.pod_cidr, "kubelet has set the pod CIDR");
+        self.pods.node.cni.set_pod_cidr(network.pod_cidr).await?;
         reply(UpdateRuntimeConfigResponse {})
     }
 
@@ -99,9 +99,10 @@ impl RuntimeService for Service {
 
     async fn pod_sandbox_status(&self, request: Request<PodSandboxStatusRequest>) -> Reply<PodSandboxStatusResponse> {
         let sandbox = self.pods.sandbox(&request.get_ref().pod_sandbox_id)?;
+        let info = if request.get_ref().verbose { info::of_sandbox(sandbox.clone()).await? } else { BTreeMap::new() };
         reply(PodSandboxStatusResponse {
             status: Some(sandboxes::status(&sandbox)),
-            info: if request.get_ref().verbose { info::of_sandbox(&sandbox) } else { BTreeMap::new() },
+            info,
             containers_statuses: admin::container_statuses(&sandbox),
             // With EventedPLEG on, a timestamp makes kubelet use these statuses in place of listing the containers. It
             // then misses the pod's earlier sandboxes, and reports a running pod as Pending while a sidecar restarts.

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use super::starting::CREATE_OF_SANDBOX;
 use super::{Service, about_pod, has_labels, stats, validate};
 use crate::base::api::*;
-use crate::base::error::{Result, if_found};
+use crate::base::error::{Error, Result, if_found};
 use crate::base::id::Id;
 use crate::kube::PodRef;
 use crate::lifecycle::Phase;
@@ -19,8 +19,13 @@ impl Service {
     /// The create is aborted if its caller leaves, its id is stopped or removed, or its pod is deleted.
     pub(super) async fn run_sandbox(&self, request: RunPodSandboxRequest) -> Result<Id> {
         about_pod(request.config.as_ref());
-        let handler = self.pods.node.handlers.find(&request.runtime_handler)?;
-        let config = Arc::new(validate::sandbox(request.config)?);
+        let pod = request.config.as_ref().and_then(|config| config.metadata.clone());
+        let refuse = |error: &Error| pod.iter().for_each(|pod| self.pods.refusals.note(pod, error));
+        let handler = self.pods.node.handlers.find(&request.runtime_handler).inspect_err(refuse)?;
+        let config = Arc::new(validate::sandbox(request.config).inspect_err(refuse)?);
+        if PodRef::of(&config).is_some() {
+            self.crio_socket.claim().await;
+        }
         let waits_for = || match config.metadata.as_ref().and_then(|pod| self.pods.newest_sandbox_of(pod)) {
             Some(sandbox) => sandbox.timeline.latest_action(),
             None => CREATE_OF_SANDBOX.into(),

@@ -15,6 +15,7 @@ pub mod propagation;
 pub mod quota;
 pub mod record;
 pub mod selinux;
+pub mod socket;
 pub mod stderr;
 pub mod subprocess;
 pub mod sys;

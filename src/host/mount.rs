@@ -91,6 +91,13 @@ impl Detached {
         self.with(sys::MountAttributes { set: libc::MOUNT_ATTR_RDONLY, ..Default::default() })
     }
 
+    /// Sets `MOUNT_ATTR_` flags on the top mount only, as the options of a bind mount do.
+    pub fn restricted(self, flags: u64) -> Result<Self> {
+        let attributes = sys::MountAttributes { set: flags, ..Default::default() };
+        sys::mount_setattr(self.tree.as_fd(), false, &attributes).context("mount_setattr")?;
+        Ok(self)
+    }
+
     /// Shifts file owners as the pinned user namespace shifts users.
     pub fn id_mapped(self, user_namespace: &Path) -> Result<Self> {
         let namespace = File::open(user_namespace).context(user_namespace.display())?;

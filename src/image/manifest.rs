@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 
 use super::Config;
 use super::digest::Digest;
@@ -166,7 +167,11 @@ impl ConfigFile {
         // Go matches keys in any case, so images exist that say `user`. Missing that would run them as root.
         let folded = file.config.into_iter().flatten().map(|(key, value)| (key.to_ascii_lowercase(), value));
         let run: Run = serde_json::from_value(folded.collect()).map_err(malformed)?;
+        // Every image's config stays in memory, and these two are most of it.
+        let mut whole: BTreeMap<String, &RawValue> = from_json(bytes)?;
+        whole.retain(|key, _| key != "history" && key != "container_config");
         let config = Config {
+            file: serde_json::to_string(&whole)?,
             user: run.user.unwrap_or_default(),
             working_dir: run.working_dir.unwrap_or_default(),
             stop_signal: run.stop_signal.unwrap_or_default(),

@@ -18,9 +18,12 @@ mod store;
 mod workers;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 pub use self::import::{ImportProgress, Imported};
 pub use self::pin::Pin;
+pub use self::registry::check_config as check_registry_config;
+pub use self::registry::hosts;
 pub use self::store::{Lease, PullStatus, Retention, Settings, Store};
 use crate::base::api;
 
@@ -47,6 +50,24 @@ pub struct Config {
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
     pub volumes: Vec<String>,
+    /// The config file as JSON, less its history. An image of format 1 may lack it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub file: String,
+}
+
+impl Config {
+    pub fn without_file(&self) -> Self {
+        Self { file: String::new(), ..self.clone() }
+    }
+
+    /// The config file, or as much of it as was kept.
+    pub fn as_file(&self) -> Value {
+        serde_json::from_str(&self.file).unwrap_or_else(|_| {
+            let volumes = Map::from_iter(self.volumes.iter().map(|path| (path.clone(), json!({}))));
+            json!({"config": {"User": self.user, "WorkingDir": self.working_dir, "StopSignal": self.stop_signal,
+                "Env": self.env, "Entrypoint": self.entrypoint, "Cmd": self.cmd, "Volumes": volumes}})
+        })
+    }
 }
 
 impl Image {

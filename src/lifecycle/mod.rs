@@ -4,7 +4,6 @@
 mod machine;
 mod timeline;
 
-use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
@@ -26,14 +25,8 @@ pub trait Step: Copy + Ord + strum::VariantArray + Into<&'static str> {
     /// Whether this step must not be released while the `later` one is held.
     fn is_needed_by(self, later: Self) -> bool;
 
-    /// What acquiring it waits for, in words that follow "waiting for" or "aborted during".
-    fn acquiring(self) -> Cow<'static, str> {
-        format!("set-up of {}", self.name()).into()
-    }
-
-    fn action(self, verb: Verb) -> Cow<'static, str> {
-        if verb == Verb::Acquire { self.acquiring() } else { format!("release of {}", self.name()).into() }
-    }
+    /// In an operator's words, which follow "waiting for" or "aborted during".
+    fn action(self, verb: Verb) -> &'static str;
 
     /// For failpoints, metrics and `belay explain`.
     fn name(self) -> &'static str {

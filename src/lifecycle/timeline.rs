@@ -18,6 +18,7 @@ pub struct Timeline(Mutex<Entries>);
 #[derive(Default)]
 struct Entries {
     kept: Vec<Entry>,
+    began: Option<Instant>,
     failures: u32,
 }
 
@@ -29,6 +30,8 @@ pub struct Entry {
     /// `None` while it runs.
     pub took: Option<Duration>,
     pub error: Option<Box<str>>,
+    /// How often the action has failed with this error. Only the latest such entry is kept.
+    pub times: u32,
     is_part: bool,
 }
 
@@ -61,7 +64,7 @@ impl Timeline {
     }
 
     pub fn began(&self) -> Option<Instant> {
-        Some(lock(&self.0).kept.first()?.began)
+        lock(&self.0).began
     }
 
     pub fn latest(&self) -> Option<Entry> {
@@ -91,14 +94,21 @@ impl Entries {
         if self.kept.len() == KEPT {
             self.kept.remove(KEPT_FIRST);
         }
-        self.kept.push(Entry { action, began: Instant::now(), took: None, error: None, is_part });
+        let began = Instant::now();
+        self.began.get_or_insert(began);
+        self.kept.push(Entry { action, began, took: None, error: None, times: 1, is_part });
     }
 
     fn end(&mut self, error: Option<&Error>) {
-        if let Some(entry) = self.kept.iter_mut().rfind(|entry| entry.took.is_none()) {
-            entry.took = Some(entry.began.elapsed());
-            entry.error = error.map(|error| format!("{:.2000}", error.message).into());
-            self.failures += u32::from(error.is_some());
+        let Some(position) = self.kept.iter().rposition(|entry| entry.took.is_none()) else { return };
+        let (earlier, [entry, ..]) = self.kept.split_at_mut(position) else { return };
+        entry.took = Some(entry.began.elapsed());
+        entry.error = error.map(|error| format!("{:.2000}", error.message).into());
+        self.failures += u32::from(error.is_some());
+        let is_same = |other: &Entry| error.is_some() && (&other.action, &other.error) == (&entry.action, &entry.error);
+        if let Some(same) = earlier.iter().position(is_same) {
+            entry.times += earlier[same].times;
+            self.kept.remove(same);
         }
     }
 }

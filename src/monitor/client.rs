@@ -52,10 +52,10 @@ impl Monitor {
         // The arguments are only for whoever runs `ps`.
         let mut program = Program::new(path, [role, id]);
         let helper_cgroup = helper_cgroup.clone();
-        let is_init = matches!(job, Job::Init { .. });
+        let is_pid_1 = matches!(job, Job::Init { in_host_pids: false, .. });
         let process = blocking(move || {
             // The pod's containers can see the init, and must not be able to write to its `/proc/1/exe`.
-            let sealed = is_init.then(|| Detached::copy_of(&program.path, false)?.read_only()).transpose()?;
+            let sealed = is_pid_1.then(|| Detached::copy_of(&program.path, false)?.read_only()).transpose()?;
             program.path = sealed.as_ref().map_or(program.path, Detached::path);
             program.spawn(&helper_cgroup, [Some(theirs.as_fd()), None, None])
         });

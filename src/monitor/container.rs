@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::net::SocketType;
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 
 use super::daemon::report;
 use super::log::Log;
@@ -24,7 +25,7 @@ use crate::host::{channel, fs, now, propagation, share_pipe};
 const RECORD_RETRY: Duration = Duration::from_millis(250);
 
 pub fn run(job: &ContainerJob) -> Result<()> {
-    let log = Log::open(job.log.clone())?;
+    let log = Log::open(job.log.clone(), job.longest_log_line)?;
     let listener =
         channel::listen(&job.bundle.join(SOCKET), SocketType::SEQPACKET).context("making the monitor's socket")?;
     let runtime = Invocation::new(&job.runtime, &job.bundle, job.stdio.tty)?;
@@ -92,12 +93,16 @@ fn start(job: &ContainerJob, runtime: &Invocation) -> Result<(Run, Ends, OomWatc
         Some(master) => Ends {
             stdin: job.stdio.stdin.then(|| master.try_clone()).transpose()?,
             output: [Some(master.try_clone()?), None],
+            // Without it the container still runs, and only what it writes after closing its terminal is lost.
+            terminal_peer: ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)
+                .ok(),
             terminal: Some(master),
         },
         None => Ends {
             stdin: job.stdio.stdin.then(|| stdin.into()),
             output: [stdout, stderr].map(|pipe| Some(OwnedFd::from(pipe))),
             terminal: None,
+            terminal_peer: None,
         },
     };
     Ok((Run { started_at, monitor, process }, ends, oom))

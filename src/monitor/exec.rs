@@ -1,4 +1,6 @@
 //! An exec's monitor: waits for the process, and kills it with all its descendants if the daemon hangs up or dies.
+//!
+//! A command with a terminal is not killed. It gets a hang-up when the daemon closes that terminal, as under ssh.
 
 use std::ffi::{OsStr, OsString};
 use std::io::stdin;
@@ -32,6 +34,9 @@ pub fn run(job: &ExecJob, stdio: Vec<OwnedFd>) -> Result<()> {
         report(&Report::Exited(code), &[]);
         // The daemon wakes on this core, and its answer need not wait for our exit.
         std::thread::yield_now();
+        return Ok(());
+    }
+    if job.tty && started.is_ok() && job.runtime.kernel.features().child_processes {
         return Ok(());
     }
     // Our own cgroup has the monitor of every other exec too, and is searched only if the OCI runtime may be in it.

@@ -13,7 +13,7 @@ use crate::base::error::{Context, Result};
 use crate::ensure;
 use crate::host::fs;
 
-/// Longer lines are split, so that memory stays flat.
+/// By default. Longer lines are split, so that memory stays flat.
 const LONGEST_LINE: usize = 16 * 1024;
 /// Very short lines grow fortyfold when formatted.
 const WRITE_AT: usize = 128 * 1024;
@@ -27,6 +27,7 @@ pub enum Stream {
 pub struct Log {
     path: Option<PathBuf>,
     file: Option<File>,
+    longest_line: usize,
     /// The start of a line whose end has not come yet, by stream.
     unfinished: [Vec<u8>; 2],
     formatted: Vec<u8>,
@@ -34,8 +35,9 @@ pub struct Log {
 
 impl Log {
     /// Without a path, output is discarded.
-    pub fn open(path: Option<PathBuf>) -> Result<Self> {
-        let mut log = Self { path, file: None, unfinished: Default::default(), formatted: Vec::new() };
+    pub fn open(path: Option<PathBuf>, longest_line: Option<usize>) -> Result<Self> {
+        let longest_line = longest_line.unwrap_or(LONGEST_LINE);
+        let mut log = Self { path, file: None, longest_line, unfinished: Default::default(), formatted: Vec::new() };
         log.reopen()?;
         Ok(log)
     }
@@ -71,7 +73,7 @@ impl Log {
 
     /// Writes what a stream ended with, if that was not a newline.
     pub fn finish(&mut self, stream: Stream) {
-        for part in std::mem::take(&mut self.unfinished[stream as usize]).chunks(LONGEST_LINE) {
+        for part in std::mem::take(&mut self.unfinished[stream as usize]).chunks(self.longest_line) {
             self.add_entry(&prefix(stream), b"P ", part);
         }
         self.flush();
@@ -79,8 +81,8 @@ impl Log {
 
     /// Adds all but the last part of a line that is too long, and returns where that last part begins.
     fn add_leading_parts(&mut self, prefix: &str, line: &[u8]) -> usize {
-        let rest = line.len().saturating_sub(1) / LONGEST_LINE * LONGEST_LINE;
-        line[..rest].chunks(LONGEST_LINE).for_each(|part| self.add_entry(prefix, b"P ", part));
+        let rest = line.len().saturating_sub(1) / self.longest_line * self.longest_line;
+        line[..rest].chunks(self.longest_line).for_each(|part| self.add_entry(prefix, b"P ", part));
         rest
     }
 
@@ -141,7 +143,7 @@ mod tests {
             let dir = tempfile::tempdir().unwrap();
             let path = dir.path().join("container/0.log");
             let output: String = lengths.iter().map(|&length| "x".repeat(length) + ending).collect();
-            let mut log = Log::open(Some(path.clone())).unwrap();
+            let mut log = Log::open(Some(path.clone()), None).unwrap();
             output.as_bytes().chunks(piece).chain([&b"end"[..]]).for_each(|piece| log.write(Stream::Stderr, piece));
             log.finish(Stream::Stderr);
 

@@ -67,6 +67,8 @@ fn carry_out(Packet { bytes, mut descriptors }: Packet) -> Result<()> {
         Job::Container(job) => container::run(&job),
         Job::Exec(job) => exec::run(&job, descriptors),
         Job::UserNamespace(setup) => sandbox::make_user_namespace(&setup),
-        Job::Init { dir, namespaces, labels } => sandbox::start_init(&dir, &namespaces, labels.as_deref()),
+        Job::Init { dir, namespaces, labels, in_host_pids } => {
+            sandbox::start_init(&dir, &namespaces, labels.as_deref(), in_host_pids)
+        }
     }
 }

@@ -39,6 +39,9 @@ pub enum Job {
         namespaces: Vec<Namespace>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         labels: Option<Box<Labels>>,
+        /// Whether it makes no PID namespace.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        in_host_pids: bool,
     },
 }
 
@@ -65,6 +68,9 @@ pub struct ContainerJob {
     pub stdio: Stdio,
     pub cgroup: PathBuf,
     pub oom_counter: PathBuf,
+    /// In bytes. Absent, it is 16 KiB.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub longest_log_line: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -1,4 +1,6 @@
-//! Moves a container's output to its log and its attachers, and their input to it. Nothing here waits for an attacher.
+//! Moves a container's output to its log and its attachers, and their input to it.
+//!
+//! An attacher that reads slowly slows the container's output, and one that has stopped reading is cut off.
 
 use std::io::{self, IoSlice, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,8 +16,13 @@ use super::protocol::{CHUNK, END_OF_FILE_KEY, Reply, Request};
 use crate::base::error::{Context, Result};
 use crate::host::{channel, resize_terminal};
 
-/// How far an attacher may fall behind before it is cut off. The kernel holds these bytes, and only while it lags.
+/// How far an attacher may fall behind before the output waits for it. The kernel holds these bytes, and only while it
+/// lags.
 const BACKLOG: usize = 8 << 20;
+/// How long the output waits for an attacher that takes nothing.
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A socket polls as writable only once it is three quarters empty, which would take a slow reader for a stopped one.
+const SEND_RETRY_MS: u16 = 2;
 /// Once the container is dead, only a process outside it can be holding its pipes open.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -25,6 +32,9 @@ pub struct Ends {
     /// Indexed by [`Stream`].
     pub output: [Option<OwnedFd>; 2],
     pub terminal: Option<OwnedFd>,
+    /// The container's end of the terminal. While we hold it, the output does not end when the container closes its
+    /// stdio, as systemd does before it writes to `/dev/console`.
+    pub terminal_peer: Option<OwnedFd>,
 }
 
 pub struct Relay {
@@ -61,6 +71,8 @@ struct Client {
     attached: bool,
     writes_stdin: bool,
     gone: bool,
+    /// A packet that the socket had no room for, and since when. While there is one, no output is read.
+    unsent: Option<(Vec<u8>, Instant)>,
 }
 
 #[derive(Clone, Copy)]
@@ -91,8 +103,10 @@ impl Relay {
 
     fn run(mut self, mut exit: PipeReader) {
         loop {
-            for source in wait_for(&self.sources(exit.as_fd()), PollTimeout::NONE) {
+            let timeout = if self.is_held_up() { SEND_RETRY_MS.into() } else { PollTimeout::NONE };
+            for source in wait_for(&self.sources(exit.as_fd()), timeout) {
                 match source {
+                    Source::Output(_) if self.is_held_up() => {}
                     Source::Output(stream) => self.copy_output(stream),
                     Source::Stdin => self.write_stdin(),
                     Source::Client(index) => self.serve(index),
@@ -106,11 +120,22 @@ impl Relay {
                     }
                 }
             }
+            self.clients.iter_mut().for_each(Client::send_again);
             self.drop_gone_clients();
         }
     }
 
+    fn is_held_up(&self) -> bool {
+        self.clients.iter().any(|client| client.unsent.is_some())
+    }
+
     fn finish(mut self, code: u8) {
+        self.ends.terminal_peer = None;
+        // The exit waits for nobody, so each attacher gets room for what is left in the pipes.
+        for client in &mut self.clients {
+            client.make_room(2 * BACKLOG);
+            client.send_again();
+        }
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         while let Some(left) = deadline.checked_duration_since(Instant::now())
             && self.ends.output.iter().any(Option::is_some)
@@ -135,7 +160,7 @@ impl Relay {
 
     fn sources<'a>(&'a self, exit: BorrowedFd<'a>) -> Vec<(Source, BorrowedFd<'a>, PollFlags)> {
         let is_backed_up = !self.unwritten.is_empty();
-        let mut sources: Vec<_> = self.outputs().collect();
+        let mut sources: Vec<_> = self.outputs().filter(|_| !self.is_held_up()).collect();
         sources.push((Source::Listener, self.listener.as_fd(), PollFlags::POLLIN));
         sources.extend(
             self.ends.stdin.iter().filter(|_| is_backed_up).map(|fd| (Source::Stdin, fd.as_fd(), PollFlags::POLLOUT)),
@@ -180,7 +205,7 @@ impl Relay {
 
     fn accept(&mut self) {
         if let Ok(socket) = rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-            self.clients.push(Client { socket, attached: false, writes_stdin: false, gone: false });
+            self.clients.push(Client { socket, attached: false, writes_stdin: false, gone: false, unsent: None });
         }
     }
 
@@ -196,7 +221,7 @@ impl Relay {
                 Err(error) => client.send(&Reply::Failed(error.message.as_bytes())),
             },
             Some(Request::Attach { stdin }) => {
-                let _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&client.socket, BACKLOG);
+                client.make_room(BACKLOG);
                 (client.attached, client.writes_stdin) = (true, stdin);
                 client.send(&Reply::Done);
             }
@@ -231,8 +256,34 @@ impl Relay {
 }
 
 impl Client {
+    fn make_room(&self, bytes: usize) {
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&self.socket, bytes);
+    }
+
     fn send(&mut self, reply: &Reply) {
-        self.gone = self.gone || channel::send(&self.socket, &reply.encode().map(IoSlice::new), &[]).is_err();
+        // Only after the exit can there be a packet before this one, and nothing may follow a gap.
+        self.gone |= self.unsent.is_some();
+        let parts = reply.encode();
+        if !self.try_send(&parts) {
+            self.unsent = Some((parts.concat(), Instant::now()));
+        }
+    }
+
+    fn send_again(&mut self) {
+        let Some((packet, since)) = self.unsent.take() else { return };
+        if !self.try_send(&[&packet, &[]]) {
+            self.gone = since.elapsed() > STALL_TIMEOUT;
+            self.unsent = Some((packet, since));
+        }
+    }
+
+    /// False if it is worth another try.
+    fn try_send(&mut self, parts: &[&[u8]; 2]) -> bool {
+        match (!self.gone).then(|| channel::send(&self.socket, &parts.map(IoSlice::new), &[])) {
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            sent => self.gone = !matches!(sent, Some(Ok(_))),
+        }
+        true
     }
 }
 

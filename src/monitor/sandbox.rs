@@ -1,4 +1,4 @@
-//! The jobs for a sandbox that need a process: making a user namespace, and being PID 1.
+//! The jobs for a sandbox that need a process: making a user namespace, and being its init.
 
 use std::fs::File;
 use std::io::{PipeReader, PipeWriter, Read, Write, pipe};
@@ -33,16 +33,21 @@ pub fn make_user_namespace(setup: &Setup) -> Result<()> {
     Ok(())
 }
 
-/// Leaves behind PID 1 of a new PID namespace. The pod's containers can see it, so it keeps nothing of the host.
-pub fn start_init(dir: &Path, namespaces: &[Namespace], labels: Option<&Labels>) -> Result<()> {
+/// Leaves behind the pod's init. As PID 1 of a new PID namespace the pod's containers can see it, so it then keeps nothing
+/// of the host.
+pub fn start_init(dir: &Path, namespaces: &[Namespace], labels: Option<&Labels>, in_host_pids: bool) -> Result<()> {
     let open = |namespace: &Namespace| File::open(namespace.pin_in(dir)).context(namespace.pin_in(dir).display());
     let pins = namespaces.iter().map(open).collect::<Result<Vec<_>>>()?;
     let proc = File::open("/proc")?;
-    enter_empty_root(labels)?;
+    if !in_host_pids {
+        enter_empty_root(labels)?;
+    }
     for (pin, namespace) in pins.into_iter().zip(namespaces) {
         setns(pin, namespace.flag()).with_context(|| format!("entering the {} namespace", namespace.name()))?;
     }
-    unshare(Namespace::Pid.flag()).context("making a PID namespace")?;
+    if !in_host_pids {
+        unshare(Namespace::Pid.flag()).context("making a PID namespace")?;
+    }
     let (mut verdict, mut tell) = pipe()?;
     match sys::fork(sys::SingleThreaded::check()?).context("forking the init")? {
         ForkResult::Child => {

@@ -12,9 +12,9 @@ use crate::host::program::find_program;
 use crate::{bail, ensure, format_err};
 
 const SIZE_LIMIT: u64 = 1 << 20;
-const SUFFIXES: [&str; 3] = ["conf", "conflist", "json"];
+pub(super) const SUFFIXES: [&str; 3] = ["conf", "conflist", "json"];
 /// Oldest first.
-const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+const VERSIONS: [&str; 7] = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 
 /// A plugin's config. Keys that belay does not know are the plugin's own, and are kept.
 pub type Plugin = Map<String, Value>;
@@ -153,27 +153,27 @@ pub fn type_of(plugin: &Plugin) -> &str {
 }
 
 pub fn programs_of(plugin: &Plugin) -> impl Iterator<Item = &str> {
-    // Others, such as Azure's, may name an IPAM type that is built in.
+    // Others may have the IPAM type built in, as Azure's do, or run it in their agent, as Antrea does.
     const RUN_THEIR_IPAM: [&str; 8] = ["bridge", "dummy", "host-device", "ipvlan", "macvlan", "ptp", "tap", "vlan"];
     let kind = type_of(plugin);
     let ipam = plugin.get("ipam").and_then(|ipam| ipam["type"].as_str());
-    let is_program = |ipam: &&str| *ipam == "host-local" || !ipam.is_empty() && RUN_THEIR_IPAM.contains(&kind);
+    let is_program = |ipam: &&str| !ipam.is_empty() && RUN_THEIR_IPAM.contains(&kind);
     [kind].into_iter().chain(ipam.filter(is_program))
 }
 
 fn choose_version(config: &Plugin) -> Result<String> {
     let listed = config.get("cniVersions").and_then(Value::as_array).into_iter().flatten();
-    let offered: Vec<_> = config.get("cniVersion").into_iter().chain(listed).collect();
+    let is_set = |version: &&Value| !version.is_null() && *version != "";
+    let offered: Vec<_> = config.get("cniVersion").into_iter().chain(listed).filter(is_set).collect();
+    // To plugins and libcni, a config without a version has the first.
+    let Some(first) = offered.first() else { return Ok(VERSIONS[0].into()) };
     match VERSIONS.iter().rfind(|known| offered.iter().any(|offered| offered == known)) {
         Some(version) => Ok((*version).to_owned()),
-        None => {
-            let offered = offered.first().map_or("missing".to_owned(), ToString::to_string);
-            bail!(Invalid, "\"cniVersion\" is {offered}; belay supports {}", VERSIONS.join(", "))
-        }
+        None => bail!(Invalid, "\"cniVersion\" is {first}; belay supports {}", VERSIONS.join(", ")),
     }
 }
 
-fn files_in(dir: &Path, suffixes: &[&str]) -> Result<Vec<PathBuf>> {
+pub(super) fn files_in(dir: &Path, suffixes: &[&str]) -> Result<Vec<PathBuf>> {
     if dir.is_file() {
         return Ok(Vec::new());
     }
@@ -216,8 +216,12 @@ mod tests {
     #[test]
     fn only_a_plugin_that_is_known_to_run_its_ipam_needs_it_installed() {
         let config = br#"{"name":"n","cniVersion":"1.0.0","plugins":[
-            {"type":"azure-vnet","ipam":{"type":"azure-cns"}},{"type":"ptp","ipam":{"type":"dhcp"}}]}"#;
-        assert_eq!(Vec::from_iter(Network::parse(config).unwrap().program_names()), ["azure-vnet", "ptp", "dhcp"]);
+            {"type":"azure-vnet","ipam":{"type":"azure-cns"}},{"type":"ptp","ipam":{"type":"dhcp"}},
+            {"type":"antrea","ipam":{"type":"host-local"}}]}"#;
+        assert_eq!(
+            Vec::from_iter(Network::parse(config).unwrap().program_names()),
+            ["azure-vnet", "ptp", "dhcp", "antrea"]
+        );
     }
 
     #[test]
@@ -238,8 +242,7 @@ mod tests {
         for (config, cause) in [
             ("{\n\"name\":\"n\",}", "line 2 column 12"),
             (r#"{"name":"../n","type":"t","cniVersion":"1.0.0"}"#, "\"name\""),
-            (r#"{"name":"n","type":"t"}"#, "\"cniVersion\" is missing"),
-            (r#"{"name":"n","type":"t","cniVersion":"0.2.0"}"#, "is \"0.2.0\""),
+            (r#"{"name":"n","type":"t","cniVersion":"9.0.0"}"#, "is \"9.0.0\""),
             (r#"{"name":"n","cniVersion":"1.0.0","plugins":[]}"#, "neither"),
             (r#"{"name":"n","cniVersion":"1.0.0","plugins":[{"type":"t"},{"type":"../sh"}]}"#, "plugin 2"),
         ] {

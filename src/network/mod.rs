@@ -6,6 +6,7 @@ pub mod leases;
 pub mod plugin;
 pub mod result;
 pub mod same_name;
+pub mod template;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -28,6 +29,7 @@ const RETRY_SLOTS: usize = 4;
 /// The node's CNI settings, and the latest word on whether they are usable.
 pub struct Cni {
     pub conf_dir: PathBuf,
+    pub conf_template: Option<PathBuf>,
     pub bin_dirs: Vec<PathBuf>,
     pub del_timeout: Duration,
     /// How long a DEL that fails holds its pod before it is deferred. `None` is for ever.
@@ -41,12 +43,14 @@ pub struct Cni {
 impl Cni {
     pub fn new(
         conf_dir: PathBuf,
+        conf_template: Option<PathBuf>,
         bin_dirs: Vec<PathBuf>,
         del_timeout: Duration,
         del_hold: Option<Duration>,
     ) -> Arc<Self> {
         Arc::new(Self {
             conf_dir,
+            conf_template,
             bin_dirs,
             del_timeout,
             del_hold,
@@ -89,6 +93,16 @@ impl Cni {
             }
         }
         loaded
+    }
+
+    /// Writes the config, if there is a template for it.
+    pub async fn set_pod_cidr(self: &Arc<Self>, pod_cidr: String) -> Result<()> {
+        let Some(template) = self.conf_template.clone().filter(|_| !pod_cidr.is_empty()) else { return Ok(()) };
+        let conf_dir = self.conf_dir.clone();
+        blocking(move || template::install(&template, &pod_cidr, &conf_dir)).await?;
+        // Whether it is usable is for Status to say.
+        let _ = self.load().await;
+        Ok(())
     }
 
     /// What the config says, even if its plugins have been uninstalled. Blocks.

@@ -96,7 +96,7 @@ fn prepare<'a>(
     let mut config = plugin.clone();
     config.insert("name".into(), network.name.clone().into());
     config.insert("cniVersion".into(), network.version.clone().into());
-    config.extend(previous.map(|result| ("prevResult".into(), result.clone())));
+    config.extend(previous.map(|result| ("prevResult".into(), result::convert(result, &network.version))));
     let mut program = Program::new::<&str>(network.program(type_of(plugin))?, []);
     program.env = vec![("CNI_COMMAND", verb.into()), ("CNI_PATH", std::env::join_paths(&network.bin_dirs)?)];
     Ok(Subprocess { input: serde_json::to_vec(&config)?, ..Subprocess::new(program, helper_cgroup, timeout) })

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::SpecSettings;
 use super::oci_runtime::{OciRuntime, command_line, locate};
 use crate::bail;
 use crate::base::error::{Error, Kind, Result};
@@ -19,6 +20,7 @@ pub struct HandlerSetting {
     pub path: PathBuf,
     /// They come before each verb.
     pub args: Vec<String>,
+    pub spec: SpecSettings,
 }
 
 /// A handler as a sandbox's record keeps it, so that no change of the settings reaches the pod.
@@ -26,27 +28,32 @@ pub struct HandlerSetting {
 pub struct Handler {
     pub name: String,
     pub runtime: Runtime,
+    #[serde(default)]
+    pub spec: SpecSettings,
 }
 
 /// By name. One that cannot be used is kept with the reason.
-pub struct Handlers(BTreeMap<String, Result<Runtime>>);
+pub struct Handlers(BTreeMap<String, Result<Handler>>);
 
 impl Handlers {
     /// crun and runc where they are installed, and over those the settings, of which the last for a name counts. Blocks.
     pub fn examine(settings: &[HandlerSetting], cgroups: &Cgroups, root: &Path) -> Self {
         let examine = |path: &Path| OciRuntime::examine(path, cgroups, root).map(|runtime| runtime.call);
+        let plain = |name: &str, runtime| {
+            (name.to_owned(), Ok(Handler { name: name.into(), runtime, spec: Default::default() }))
+        };
         let mut handlers = BTreeMap::new();
-        handlers.extend(examine("crun".as_ref()).ok().map(|crun| ("crun".into(), Ok(crun))));
+        handlers.extend(examine("crun".as_ref()).ok().map(|crun| plain("crun", crun)));
         // runc works on every cgroup layout, and asking it would slow each start of the daemon.
-        handlers
-            .extend(locate("runc".as_ref()).ok().map(|runc| ("runc".into(), Ok(command_line(runc, cgroups, root)))));
-        for HandlerSetting { name, path, args } in settings {
+        handlers.extend(locate("runc".as_ref()).ok().map(|runc| plain("runc", command_line(runc, cgroups, root))));
+        for HandlerSetting { name, path, args, spec } in settings {
             let unusable = |error: Error| {
                 let what = format!("runtime handler {name:?} was unusable when belay started: {}", path.display());
                 error.within(what).with_kind(Kind::Precondition)
             };
             let runtime = examine(path).map(|runtime| Runtime { args: args.clone(), ..runtime });
-            handlers.insert(name.clone(), runtime.map_err(unusable));
+            let handler = runtime.map(|runtime| Handler { name: name.clone(), runtime, spec: spec.clone() });
+            handlers.insert(name.clone(), handler.map_err(unusable));
         }
         Self(handlers)
     }
@@ -54,7 +61,7 @@ impl Handlers {
     /// `None` for the empty name, which means the default runtime.
     pub fn find(&self, name: &str) -> Result<Option<Handler>> {
         match self.0.get(name) {
-            Some(runtime) => Ok(Some(Handler { name: name.into(), runtime: runtime.clone()? })),
+            Some(handler) => handler.clone().map(Some),
             None if name.is_empty() => Ok(None),
             None => {
                 let known = Vec::from_iter(self.0.keys());
@@ -67,7 +74,7 @@ impl Handlers {
     }
 
     pub fn usable(&self) -> impl Iterator<Item = (&str, &Runtime)> {
-        self.0.iter().filter_map(|(name, runtime)| Some((name.as_str(), runtime.as_ref().ok()?)))
+        self.0.values().flatten().map(|handler| (handler.name.as_str(), &handler.runtime))
     }
 
     pub fn errors(&self) -> impl Iterator<Item = &Error> {

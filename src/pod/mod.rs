@@ -11,6 +11,7 @@ pub mod machine;
 mod mailbox;
 mod owner;
 mod recover;
+mod refusals;
 mod requests;
 pub mod sandbox;
 

@@ -23,7 +23,7 @@ pub fn read_record(text: &[u8]) -> Result<()> {
 
 fn with_isolation(stored: Stored) -> Result<(Isolation, Stored)> {
     let record = &stored.intent.sandbox;
-    Ok((Isolation::of(&record.config, record.kernel())?, stored))
+    Ok((Isolation::of(&record.config, record.kernel(), None)?, stored))
 }
 
 impl Pods {
@@ -107,7 +107,7 @@ impl Pods {
     fn stand_in(&self, id: &Id) -> Result<(Isolation, Stored)> {
         let record = Record::stand_in(id, &self.node.boot_id);
         let progress = RecordHeader { stage: Stage::Stopped, started_plugins: usize::MAX, ..RecordHeader::NEW };
-        let isolation = Isolation::of(&record.config, record.kernel())?;
+        let isolation = Isolation::of(&record.config, record.kernel(), None)?;
         let intent = Intent { sandbox: record, parent: sandbox::saved_claim(&self.node, id) };
         Ok((isolation, Contents { progress, intent, notes: Vec::new() }))
     }

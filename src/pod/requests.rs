@@ -13,9 +13,10 @@ use super::admission::{Sibling, Verdict, admit};
 use super::index::Index;
 use super::mailbox::{Call, Mailbox, Outcome, PodSize};
 use super::owner::Owner;
+use super::refusals::Refusals;
 use super::sandbox::{self, Isolation, Record, Sandbox};
 use crate::base::api::{ContainerConfig, LinuxContainerResources, PodSandboxConfig, PodSandboxMetadata};
-use crate::base::error::{Context, Result, if_found};
+use crate::base::error::{Context, Error, Kind, Result, if_found};
 use crate::base::id::{self, Id};
 use crate::base::{lock, subject};
 use crate::container::{Container, NewContainer};
@@ -46,6 +47,7 @@ pub struct Pods {
     pub closing: CancellationToken,
     /// Fires when the daemon will wait no longer. Whoever still waits is told so.
     pub exiting: CancellationToken,
+    pub refusals: Refusals,
     pub(super) index: Arc<Index>,
 }
 
@@ -55,6 +57,7 @@ impl Pods {
             node: Arc::new(node),
             closing: CancellationToken::new(),
             exiting: CancellationToken::new(),
+            refusals: Refusals::new(),
             index: Arc::new(Index::new()),
         })
     }
@@ -105,20 +108,32 @@ impl Pods {
 
     /// Creates the sandbox, or joins the same create.
     pub async fn run(&self, config: Arc<PodSandboxConfig>, handler: Option<Handler>, unwanted: Unwanted) -> Result<Id> {
-        let kernel = handler.as_ref().map_or(&self.node.runtime.call, |handler| &handler.runtime).kernel;
-        let isolation = Isolation::of(&config, kernel)?;
-        let options = config.security().and_then(|security| security.selinux_options.as_ref());
-        let labels = if kernel.features().selinux_labels { self.node.selinux.labels_for_pod(options)? } else { None };
-        let new = NewSandbox { config: config.clone(), isolation, handler, labels };
-        self.node.cgroups.driver.parent_path(config.cgroup_parent()).context("linux.cgroup_parent")?;
+        let pod = config.metadata.clone().unwrap_or_default();
+        let refuse = |error: &Error| {
+            // A pod that has a sandbox is listed already.
+            if error.kind != Kind::AlreadyExists {
+                self.refusals.note(&pod, error);
+            }
+        };
+        let new = self.look_up(config, handler).inspect_err(refuse)?;
         loop {
             let network = if new.isolation.has_own(Namespace::Net) { Some(self.node.cni.load().await) } else { None };
-            let (sandbox, create) = self.admit(new.clone(), network, &unwanted)?;
+            let (sandbox, create) = self.admit(new.clone(), network, &unwanted).inspect_err(refuse)?;
+            self.refusals.forget(&pod);
             subject::note(&sandbox.span);
             if let Outcome::Done(id) = create.await? {
                 return Ok(id);
             }
         }
+    }
+
+    fn look_up(&self, config: Arc<PodSandboxConfig>, handler: Option<Handler>) -> Result<NewSandbox> {
+        let kernel = handler.as_ref().map_or(&self.node.runtime.call, |handler| &handler.runtime).kernel;
+        let isolation = Isolation::of(&config, kernel, Some(&self.node.defaults))?;
+        let options = config.security().and_then(|security| security.selinux_options.as_ref());
+        let labels = if kernel.features().selinux_labels { self.node.selinux.labels_for_pod(options)? } else { None };
+        self.node.cgroups.driver.parent_path(config.cgroup_parent()).context("linux.cgroup_parent")?;
+        Ok(NewSandbox { config, isolation, handler, labels })
     }
 
     /// The call is queued before a new owner starts, so a create always has its first caller. One that joins and meets a

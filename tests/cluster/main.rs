@@ -1,3 +1,4 @@
 //! The cluster of hack/cluster, through what an operator does to a node.
 
 mod life;
+mod moving;

@@ -1,6 +1,6 @@
 //! The socket at which kubelet's cadvisor asks. `tests/kubelet` has what comes of the answers.
 
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
 use belay_lab::prelude::*;
@@ -52,5 +52,36 @@ fn a_live_runtimes_socket_is_never_taken_or_removed() {
         node.launcher().flag("--cadvisor-socket", "").start().await?;
         assert!(!Path::new(SOCKET).exists());
         Ok(())
+    });
+}
+
+#[test]
+fn it_serves_cri_and_is_absent_beside_another_runtime_until_a_kubelet_uses_belay() {
+    on_node(async |node| {
+        let is = async |wanted: bool| {
+            eventually(async || (Path::new(SOCKET).exists() == wanted).then_some(()).context("the socket")).await
+        };
+        let containerd = || UnixListener::bind("/run/containerd/containerd.sock");
+        let mut belay = node.belay().await?;
+        let id = Cri::new(SOCKET.as_ref()).run(&pod("trial")).await?;
+        assert!(belay.is_ready(&id).await?);
+
+        std::fs::create_dir("/run/containerd")?;
+        let other = containerd()?;
+        is(false).await?;
+        belay.crash().await?;
+        assert!(UnixStream::connect(SOCKET).is_err());
+        drop(other);
+        eventually(async || ask("", "localhost/info").await).await?;
+
+        std::fs::remove_file("/run/containerd/containerd.sock")?;
+        let _other = containerd()?;
+        is(false).await?;
+        belay.runtime().runtime_config(api::RuntimeConfigRequest {}).await?;
+        assert_eq!(ask("", "localhost/info").await?, "200");
+        belay.run(&pod("web").annotation("kubernetes.io/config.source", "http")).await?;
+        belay.crash().await?;
+        assert_eq!(ask("", "localhost/info").await?, "200");
+        belay.sweep().await
     });
 }

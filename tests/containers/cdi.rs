@@ -153,6 +153,25 @@ async fn a_hook_that_hangs_ends_with_a_stop_and_one_that_fails_is_named(rig: &mu
 }
 
 #[test]
+fn a_spec_means_what_it_means_to_the_go_library() {
+    crate::rig::test("crun", false, async |rig| {
+        let dir = rig.volume("mknod -m 640 fuse c 10 229").await?;
+        let (web, fuse) = (rig.pod().await?, dir.join("fuse"));
+        let nodes = json!([
+            {"PATH": "/dev/a", "hostpath": fuse, "type": "", "major": null},
+            {"path": "/dev/b", "hostPath": fuse, "type": "c", "Major": 10, "minor": 229},
+        ]);
+        write_spec("/etc/cdi/gpu.json", spec("vendor.test/gpu", json!({"DeviceNodes": nodes})))?;
+        let gpu = with_device(script("stat -c '%a %t' /dev/a /dev/b"), "vendor.test/gpu=0");
+        assert_eq!(web.output(&gpu).await?, "640 a\n640 a");
+
+        let nodes = json!([{"path": "/dev/a", "hostPath": fuse, "type": "b"}]);
+        write_spec("/etc/cdi/gpu.json", spec("vendor.test/gpu", json!({"deviceNodes": nodes})))?;
+        web.attempt(&gpu).await.failed(&["fuse", "another type"]).map(drop)
+    });
+}
+
+#[test]
 fn hooks_run_under_gvisor_too() {
     crate::rig::test_in_gvisor(async |rig| {
         let ran = rig.volume("true").await?.join("ran");

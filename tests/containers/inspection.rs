@@ -35,7 +35,8 @@ async fn containerds_keys_are_there_also_after_a_restart(rig: &mut Rig<'_>) -> R
 
     let request = PodSandboxStatusRequest { pod_sandbox_id: pod.id.clone(), verbose: true };
     let sandbox = parse(rig.runtime().pod_sandbox_status(request).await?.into_inner().info, "info")?;
-    assert_eq!((&sandbox["pid"], &sandbox["config"]["metadata"]["name"]), (&json!(pid), &json!("web")));
+    assert_eq!(sandbox["config"]["metadata"]["name"], "web");
+    assert_eq!(sh(format!("cat /proc/{}/comm", sandbox["pid"])).await?, "belay-init");
     assert_eq!(sandbox["cniResult"]["Interfaces"]["eth0"]["IPConfigs"][0]["IP"], rig.ip(&pod.id).await?);
     let mut namespaces = sandbox["runtimeSpec"]["linux"]["namespaces"].as_array().into_iter().flatten();
     let network = &namespaces.find(|namespace| namespace["type"] == "network").context("no network")?["path"];
@@ -44,8 +45,15 @@ async fn containerds_keys_are_there_also_after_a_restart(rig: &mut Rig<'_>) -> R
     let runtime = rig.runtime().status(StatusRequest { verbose: true }).await?.into_inner().info;
     assert_eq!(parse(runtime, "cniconfig")?["Networks"][0]["Config"]["Name"], "lab");
 
+    let request = api::ImageStatusRequest { image: idle("main").image, verbose: true };
+    let image = parse(rig.images().image_status(request).await?.into_inner().info, "info")?;
+    assert_eq!((&image["imageSpec"]["os"], &image["imageSpec"]["config"]["Cmd"][0]), (&json!("linux"), &json!("sh")));
+    assert!(image["imageSpec"]["rootfs"]["diff_ids"][0].is_string());
+
+    rig.shell_in(&id, "echo kept >/written").await?;
     rig.stop_container(&id, 0).await?;
     let exited = inspect(rig, &id).await?;
     assert_eq!((&exited["pid"], &exited["config"]["metadata"]["name"]), (&json!(0), &json!("main")));
+    assert_eq!(sh(format!("cat {}/written", exited["writableLayer"])).await?, "kept");
     Ok(())
 }

@@ -201,3 +201,15 @@ fn a_stalled_reader_of_the_daemons_own_log_holds_up_no_stop_or_exit() {
         Ok(())
     });
 }
+
+with_each_runtime!(the_console_is_logged_after_the_container_has_closed_its_stdio);
+
+/// As systemd does. The terminal's buffer holds less than this output.
+async fn the_console_is_logged_after_the_container_has_closed_its_stdio(rig: &mut Rig<'_>) -> Result<()> {
+    let text = "exec </dev/null >/dev/null 2>&1; touch /closed; until [ -e /go ]; do sleep 0.05; done; seq 20000 >/dev/console";
+    let id = rig.pod().await?.launch(&script(text).with(|config| config.tty = true)).await?;
+    eventually(async || rig.shell_in(&id, "test -e /closed && touch /go").await).await?;
+    let status = rig.exited(&id).await?;
+    assert_eq!((status.exit_code, log_lines(&status.log_path)?.len()), (0, 20_000));
+    Ok(())
+}

@@ -135,7 +135,7 @@ fn a_directory_that_keeps_being_renamed_is_counted_and_mounts_are_not() {
             format!("mkdir -p /x/a /y /mounted; head -c {} /dev/urandom >/x/a/file; : >/bound; echo up", 10 * MIB);
         let id = pod.launch_until_ready(&script(&format!("{fill}; sleep 999"))).await?;
         let root = belay_lab::inspect::root_of(&id)?;
-        let upper = rig.belay.root.join(format!("containers/{id}/upper"));
+        let upper = rig.belay.root.join(format!("containers/{id}/diff/upper"));
         let in_upper = async |script: &str| sh(format!("cd {}; {script}", upper.display())).await;
         // Faster than a shell could, and through the container's own root. It ends when the directory is gone.
         let renamer = std::thread::spawn(move || {

@@ -205,8 +205,49 @@ fn the_proxy_variables_are_honoured_except_for_loopback() {
         node.configure_registry("plain.test", "server = 'http://plain.test'")?;
         belay.pull("plain.test/app").await?;
         assert_eq!(proxy.requests("http://plain.test/v2/app/manifests/latest").len(), 1);
-        belay.pull("secure.test/app").await.refused(Code::Unavailable, &["tunnel"])?;
+        belay.pull("secure.test/app").await.refused(Code::Unavailable, &["through the proxy 127.0.0.1:", "tunnel"])?;
         assert_eq!(proxy.requests("CONNECT secure.test:443").len(), 1);
+        belay.pull("plain.test/absent").await.refused(Code::NotFound, &["through the proxy"]).map(drop)
+    })
+}
+
+#[test]
+fn no_proxy_takes_ports_and_wildcards_and_all_proxy_is_ignored_as_in_go() {
+    on_node(async |node| {
+        sh("ip address add 192.0.2.1/32 dev lo; echo 192.0.2.1 a.corp.test host >>/etc/hosts").await?;
+        let (proxy, direct) = (Registry::start(node).await?, Registry::start_at(node, "192.0.2.1:5000").await?);
+        direct.push("app", &small(&["a"]));
+        let cases =
+            [("*.corp.test", "a.corp.test"), ("host:5000", "host"), ("192.0.2.1:5000", "192.0.2.1"), ("", "host")];
+        for (exempt, host) in cases {
+            let variable = if exempt.is_empty() { "ALL_PROXY" } else { "HTTP_PROXY" };
+            let mut belay = node.launcher().env(variable, proxy.url()).env("NO_PROXY", exempt).start().await?;
+            node.configure_registry("shop.test", format!("server = 'http://{host}:5000'"))?;
+            belay.pull("shop.test/app").await.context(exempt)?;
+            belay.terminate().await?;
+        }
+        assert!(proxy.requests("").is_empty());
+        Ok(())
+    })
+}
+
+#[test]
+fn of_several_config_directories_the_first_that_has_the_registry_counts() {
+    on_node(async |node| {
+        let (first, second) = (Registry::start(node).await?, Registry::start(node).await?);
+        for (dir, name, registry) in [("a", "one.test", &first), ("b", "one.test", &second), ("b", "two.test", &second)]
+        {
+            registry.push("app", &small(&["a"]));
+            sh(format!(
+                "mkdir -p /run/{dir}/{name}; echo 'server = \"{}\"' >/run/{dir}/{name}/hosts.toml",
+                registry.url()
+            ))
+            .await?;
+        }
+        let belay = node.launcher().flag("--registry-config-dir", "/run/a:/run/b").start().await?;
+        belay.pull("one.test/app").await?;
+        assert!(!first.requests("").is_empty() && second.requests("").is_empty());
+        belay.pull("two.test/app").await?;
         Ok(())
     })
 }

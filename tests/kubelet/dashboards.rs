@@ -12,8 +12,6 @@ use crate::stage::{Stage, main_status, same, serve_busybox};
 
 const MIB: f64 = 1_048_576.0;
 const PORT: u16 = 7000;
-/// With no pause container, a sandbox uses no CPU. On cgroup v1 it has no memory cgroup either.
-const OF_PAUSE: &[&str] = &["sandbox container_cpu_usage_seconds_total", "sandbox container_spec_memory_"];
 /// CRI has no place for these, or belay does not read them.
 const NOT_FROM_CRI: &[&str] = &["container_cpu_load_", "container_tasks_state"];
 
@@ -23,7 +21,7 @@ fn the_series_are_containerds_and_outlive_each_restart() {
         let mut stage = Stage::start(node, json!({"readOnlyPort": 10255})).await?;
         let pod = run_load(&stage.cluster, &stage.busybox).await?;
         let first = reported(&stage.cluster, &pod).await.context("at first")?;
-        same_series(&without(OF_PAUSE, first.series()), &without(OF_PAUSE, listed()))?;
+        same_series(&first.series(), &listed())?;
         scenario!(prometheus_answers_the_usual_queries(node))?;
 
         stage.belay.crash().await?;

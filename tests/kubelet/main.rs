@@ -21,6 +21,7 @@ macro_rules! side_by_side {
 }
 
 mod classes;
+mod crio_socket;
 mod dashboards;
 mod deferred;
 mod deletion;

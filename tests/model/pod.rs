@@ -12,9 +12,9 @@ use crate::container::{Container, Progress};
 /// The id under which the sandbox's teardown asks things of the containers.
 const TEARDOWN: CallerId = CallerId(u64::MAX);
 /// The steps that leave something of the sandbox's own on the host.
-const ON_HOST: [SandboxStep; 7] = {
+const ON_HOST: [SandboxStep; 6] = {
     use SandboxStep::*;
-    [Cgroup, Namespaces, Files, Init, Network, Placeholder, Sentry]
+    [Cgroup, Namespaces, Files, Init, Network, Sentry]
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -42,8 +42,12 @@ fn a_hung_plugin_is_named_with_its_pid_and_its_last_words() {
         del.reached().await?;
         says("belay pods | grep shop/web", 0, &["aborting  CNI DEL (gated-bridge)"]).await?;
         del.open();
-        let words =
-            ["gone", "aborted during CNI ADD (gated-bridge): the caller cancelled", "nothing", "release of record"];
+        let words = [
+            "gone",
+            "aborted during CNI ADD (gated-bridge): the caller cancelled",
+            "nothing",
+            "the removal of its record",
+        ];
         eventually(async || says("belay explain web", 0, &words).await).await?;
         assert_eq!(json_of("belay explain web", 0).await?["cancelledBy"]["reason"], "caller-left");
         assert_eq!(items(&json_of("belay pods", 0).await?["pods"]).len(), 1);
@@ -206,5 +210,27 @@ fn the_first_cause_outlives_restarts_and_an_older_config_is_named() {
         del.open();
         belay.sweep_clean().await?;
         says("belay explain web", 0, &["gone", "no route to the agent"]).await.map(drop)
+    })
+}
+
+#[test]
+fn a_refused_pod_is_listed_with_its_retries_folded_until_it_starts() {
+    on_node(async |node| {
+        let mut belay = node.belay().await?;
+        let image = belay.pull_busybox(node).await?;
+        for attempt in 0..3 {
+            belay.with_handler("kata").run(&pod("web").attempt(attempt)).await.failed(&["kata"])?;
+        }
+        says("belay pods", 0, &["shop/web  refused", "refused 3 times", "\"kata\" is unknown"]).await?;
+        says("belay explain uid-web", 0, &["shop/web", "3 times: runtime_handler"]).await?;
+        assert_eq!(items(&json_of("belay explain web", 0).await?["timeline"]).len(), 1);
+
+        let id = belay.run(&pod("web")).await?;
+        let app = belay.launch(&id, &pod("web"), &container("app", &image)).await?;
+        assert_eq!(items(&json_of("belay pods", 0).await?["pods"]).len(), 1);
+        for name in ["uid-web", &app[..13], &format!("belay://{app}")] {
+            assert_eq!(json_of(format!("belay explain {name}"), 0).await?["pod"]["id"], id);
+        }
+        belay.sweep_clean().await
     })
 }

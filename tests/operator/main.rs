@@ -3,6 +3,7 @@
 mod abandon;
 mod audit;
 mod commands;
+mod containerd;
 mod deferred;
 mod doctor;
 mod explain;

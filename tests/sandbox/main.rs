@@ -5,6 +5,7 @@ mod bad_input;
 mod cancel;
 mod cgroups;
 mod cni_config;
+mod cni_versions;
 mod containers;
 mod deferred_dels;
 mod hangs;

@@ -77,7 +77,7 @@ fn attach_works_again_after_a_crash() {
 }
 
 #[test]
-fn a_stalled_client_stalls_neither_the_container_nor_its_log() {
+fn a_client_that_has_stopped_reading_is_detached_and_the_container_goes_on() {
     with_pod(async |pod| {
         let script = "read _; echo up; read _; dd if=/dev/zero bs=1M count=40; echo; echo the end";
         let id = pod.launch("loud", script, |container| container.stdin = true).await?;
@@ -93,6 +93,22 @@ fn a_stalled_client_stalls_neither_the_container_nor_its_log() {
         assert!(stalled.count(STDOUT).await < IN_FLIGHT);
         let end = stalled.outcome().await;
         assert!(end.status.contains("Failure"), "{}", end.status);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_slow_client_gets_all_of_the_output() {
+    with_pod(async |pod| {
+        let script = "read _; echo up; read _; dd if=/dev/zero bs=1M count=64 2>/dev/null";
+        let id = pod.launch("loud", script, |container| container.stdin = true).await?;
+        let mut slow = pod.attach(SPDY, &id, PIPES).await?;
+        slow.send(STDIN, "\n").await?;
+        slow.expect(STDOUT, "up\n").await?;
+        slow.send(STDIN, "\n").await?;
+        assert!(written_until_stalled(process("dd").await?.pid).await? < IN_FLIGHT);
+        assert_eq!(slow.count(STDOUT).await, 64 << 20);
+        assert_eq!(slow.outcome().await.exit_code(), Some(0));
         Ok(())
     });
 }

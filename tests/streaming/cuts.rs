@@ -24,7 +24,7 @@ fn kinds() -> Vec<Kind> {
     let over = |(command, forward)| {
         [
             Kind::Exec(command, "(setsid sleep 9999 &); cat", PIPES),
-            Kind::Exec(command, "trap '' HUP; echo x; sleep 9999", TERMINAL),
+            Kind::Exec(command, "echo x; sleep 9999", TERMINAL),
             Kind::Exec(command, "yes x", PIPES),
             Kind::Attach(command),
             Kind::Forward(forward),

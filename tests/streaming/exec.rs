@@ -183,3 +183,19 @@ fn a_daemon_that_is_told_to_stop_says_so() {
         pod.belay.sweep_clean().await
     });
 }
+
+#[test]
+fn a_terminal_whose_client_has_gone_is_hung_up_and_what_has_detached_lives_on() {
+    with_pod(async |pod| {
+        // As tmux starts its server.
+        let script = "trap 'echo heard >/hang-up; exit' HUP; setsid sh -c 'echo $$ >/server; exec tail -f /dev/null' &>/dev/null &
+            until [ -s /server ]; do sleep 0.05; done; echo up; while :; do sleep 1; done";
+        let mut client = pod.exec(SPDY, script, TERMINAL).await?;
+        client.expect(STDOUT, "up").await?;
+        drop(client);
+        eventually(async || pod.belay.shell_in(&pod.container, "grep heard /hang-up").await).await?;
+        let has_monitor = || sh("pgrep -f '^[^ ]*belay-monitor exec'");
+        eventually(async || has_monitor().await.err().context("the exec's monitor is still there")).await?;
+        pod.belay.shell_in(&pod.container, "grep -q '^State:.[SR]' /proc/$(cat /server)/status").await.map(drop)
+    });
+}

@@ -33,7 +33,16 @@ async fn the_default_profile_confines_and_is_loaded_again(node: &Node) -> Result
     assert_eq!(rig.belay.shell_in(&default, &format!("{LABELS}; {MOUNT}")).await?, format!("{CONFINED}\ndenied"));
 
     let free = web.launch(&idle("free").with(profile(ProfileType::Unconfined, ""))).await?;
-    assert_eq!(rig.belay.shell_in(&free, &format!("{LABELS}; {MOUNT}")).await?, "unconfined / unconfined\nmounted");
+    // From Debian 13 on, crun has a profile that only gives it a name, and such a container inherits that.
+    let found =
+        rig.belay.shell_in(&free, &format!("{LABELS}; {MOUNT}")).await?.replace("crun (unconfined)", "unconfined");
+    assert_eq!(found, "unconfined / unconfined\nmounted");
+
+    // There the default profile is stacked on crun's for a container that may gain no privileges.
+    let modest = web.launch(&idle("modest").with(|config| config.security().no_new_privs = true)).await?;
+    rig.belay
+        .shell_in(&modest, "grep -q belay-default /proc/1/attr/current && kill -0 1 && readlink /proc/1/exe")
+        .await?;
     crate::end(rig).await
 }
 

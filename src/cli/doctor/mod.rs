@@ -6,6 +6,7 @@ mod host;
 pub mod kubelet;
 mod limits;
 mod network;
+mod registries;
 mod runtimes;
 
 use serde::Serialize;
@@ -46,6 +47,7 @@ pub async fn doctor(flags: &Flags, pods: u32, output: &Output) -> Result<bool> {
         ("monitor", host::monitor(monitor)),
         ("cni-config", network::config(config)),
         ("cni-plugins", network::plugins(config, plugin_error).await),
+        ("registries", registries::hosts(config)),
         ("kubeconfig", kubelet::kubeconfig(config).await),
         ("static-pods", kubelet::static_pods(config, &kubelet)),
         ("image-pulls", kubelet::image_pulls(&kubelet)),

@@ -11,10 +11,14 @@ use super::finding::{Finding, failed, ok, warning};
 use crate::base::error::{Context, Result};
 use crate::cli::config::Config;
 use crate::network::config::Network;
+use crate::network::template;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn config(config: &Config) -> Finding {
+    if let Some(Err(error)) = config.cni_conf_template.as_ref().map(|file| template::render(file, "192.0.2.0/24")) {
+        return failed(error, "mend the template, or unset cni-conf-template");
+    }
     match Network::read(&config.cni_conf_dir, &config.cni_bin_dir) {
         Ok((file, network)) => ok(format!("{}: network {}, CNI {}", file.display(), network.name, network.version)),
         Err(error) => failed(

@@ -7,10 +7,10 @@ use nix::sys::stat::{major, minor};
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroupBuilder, LinuxDeviceType, LinuxNetDevice, Mount, Spec, User};
 
 use super::mounts::entry;
-use crate::bail;
 use crate::base::api::LinuxContainerUser;
 use crate::base::error::{Context, Result};
 use crate::cdi::{DeviceNode, Edits};
+use crate::{bail, ensure};
 
 pub fn add_groups(edits: &Edits, user: &mut LinuxContainerUser) {
     // CDI never grants root's group.
@@ -76,18 +76,31 @@ fn describe(node: &DeviceNode, user: &User) -> Result<LinuxDevice> {
     device.set_uid(node.uid.or(Some(user.uid()))).set_gid(node.gid.or(Some(user.gid())));
     device.set_typ(node.r#type.unwrap_or_default());
     device.set_major(node.major.unwrap_or(0)).set_minor(node.minor.unwrap_or(0));
-    if let Some(source) = node.source() {
-        let file = std::fs::metadata(source).context(source)?;
-        device.set_typ(match file.file_type() {
-            kind if kind.is_char_device() => LinuxDeviceType::C,
-            kind if kind.is_block_device() => LinuxDeviceType::B,
-            kind if kind.is_fifo() => LinuxDeviceType::P,
-            _ => bail!(Precondition, "{source:?} is not a device"),
-        });
+    let path = node.host_path();
+    let on_node = || {
+        let file = std::fs::metadata(path).context(path)?;
+        match file.file_type() {
+            kind if kind.is_char_device() => Ok((LinuxDeviceType::C, file)),
+            kind if kind.is_block_device() => Ok((LinuxDeviceType::B, file)),
+            kind if kind.is_fifo() => Ok((LinuxDeviceType::P, file)),
+            _ => bail!(Precondition, "{path:?} is not a device"),
+        }
+    };
+    let (kind, file) = match on_node() {
+        Err(_) if node.source().is_none() => return Ok(device),
+        found => found?,
+    };
+    device.set_file_mode(device.file_mode().or(Some(file.mode() & 0o777)));
+    if node.source().is_some() {
+        ensure!(
+            node.r#type.is_none_or(|said| said == kind),
+            Precondition,
+            "{path:?} is of another type than its spec says"
+        );
+        device.set_typ(kind);
         if device.major() == 0 {
             device.set_major(major(file.rdev()) as i64).set_minor(minor(file.rdev()) as i64);
         }
-        device.set_file_mode(device.file_mode().or(Some(file.mode() & 0o777)));
     }
     Ok(device)
 }

@@ -8,7 +8,7 @@ use oci_spec::runtime::{
     LinuxDevice, LinuxDeviceBuilder, LinuxDeviceCgroup, LinuxDeviceCgroupBuilder, LinuxDeviceType,
 };
 
-use crate::base::api::Device;
+use crate::base::api::{Device, Int64Value, LinuxContainerSecurityContext};
 use crate::base::error::{Context, Kind, Result};
 use crate::ensure;
 use crate::host::fs;
@@ -16,9 +16,16 @@ use crate::host::fs;
 /// In `/dev`, what belongs to a terminal or is mounted afresh.
 const NOT_THE_HOSTS: [&str; 5] = ["console", "mqueue", "ptmx", "pts", "shm"];
 
-pub fn choose(asked: &[Device], privileged: bool) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
+/// The devices that are `asked` for belong to the user and the group that `owner` names, unless that is root.
+pub fn choose(
+    asked: &[Device],
+    has_host_devices: bool,
+    owner: Option<&LinuxContainerSecurityContext>,
+) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
+    let id = |id: Option<Int64Value>| u32::try_from(id?.value).ok().filter(|id| *id != 0);
+    let (uid, gid) = owner.map_or((None, None), |owner| (id(owner.run_as_user), id(owner.run_as_group)));
     let mut devices = Vec::new();
-    let mut rules = vec![LinuxDeviceCgroupBuilder::default().allow(privileged).access("rwm").build()?];
+    let mut rules = vec![LinuxDeviceCgroupBuilder::default().allow(has_host_devices).access("rwm").build()?];
     for Device { container_path, host_path, permissions } in asked {
         let access = if permissions.is_empty() { "rwm" } else { permissions };
         ensure!(
@@ -31,7 +38,9 @@ pub fn choose(asked: &[Device], privileged: bool) -> Result<(Vec<LinuxDevice>, V
         let target = if container_path.is_empty() { source.clone() } else { Path::new("/").join(container_path) };
         let found = find(&source, &target)?;
         ensure!(!found.is_empty() || source.is_dir(), Invalid, "devices: {host_path:?} is not a device or a directory");
-        for device in found {
+        for mut device in found {
+            let (uid, gid) = (uid.or(device.uid()), gid.or(device.gid()));
+            device.set_uid(uid).set_gid(gid);
             let rule = LinuxDeviceCgroupBuilder::default()
                 .allow(true)
                 .typ(device.typ())
@@ -41,7 +50,7 @@ pub fn choose(asked: &[Device], privileged: bool) -> Result<(Vec<LinuxDevice>, V
             devices.push(device);
         }
     }
-    if privileged {
+    if has_host_devices {
         let all = find(Path::new("/dev"), Path::new("/dev"))?;
         let others: Vec<_> =
             all.into_iter().filter(|host| devices.iter().all(|asked| asked.path() != host.path())).collect();

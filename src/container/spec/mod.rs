@@ -64,7 +64,9 @@ pub fn build(
     cdi::add_groups(cdi, &mut user);
     let capabilities = capabilities::choose(security)?;
     let requested = plan.config.resources().cloned().unwrap_or_default();
-    let (devices, device_rules) = devices::choose(&plan.config.devices, security.privileged)?;
+    let has_host_devices = security.privileged && plan.pod.settings.privileged_without_host_devices != Some(true);
+    let owner = node.defaults.device_ownership_from_security_context.then_some(security);
+    let (devices, device_rules) = devices::choose(&plan.config.devices, has_host_devices, owner)?;
     let mut limits = resources::limits(&requested, &node.cgroups)?;
     limits.set_devices(Some(device_rules));
     let protect = |paths: &Vec<String>| (!security.privileged).then(|| paths.clone());
@@ -80,7 +82,11 @@ pub fn build(
         .set_uid_mappings(mapped(|namespace| &namespace.uids)?)
         .set_gid_mappings(mapped(|namespace| &namespace.gids)?)
         .set_devices(Some(devices))
-        .set_seccomp(seccomp::choose(security, &capabilities.bounding().clone().unwrap_or_default())?)
+        .set_seccomp(seccomp::choose(
+            security,
+            &node.defaults.unset_seccomp_profile,
+            &capabilities.bounding().clone().unwrap_or_default(),
+        )?)
         .set_masked_paths(protect(&security.masked_paths))
         .set_readonly_paths(protect(&security.readonly_paths))
         .set_mount_label(plan.labels.as_ref().map(|labels| labels.file.to_string()))
@@ -95,7 +101,7 @@ pub fn build(
         .no_new_privileges(security.no_new_privs)
         .oom_score_adj(resources::oom_score_adj(requested.oom_score_adj)?)
         .build()?;
-    process.set_rlimits(None).set_apparmor_profile(apparmor::choose(security)?);
+    process.set_rlimits(plan.pod.settings.rlimits()).set_apparmor_profile(apparmor::choose(security)?);
     // Without a label, the policy makes a container super-privileged.
     let confined = plan.labels.as_ref().filter(|_| !security.privileged);
     process.set_selinux_label(confined.map(|labels| labels.process.to_string()));
@@ -122,7 +128,7 @@ pub fn build(
     Ok(Built { spec, user, volumes, shared_copies })
 }
 
-/// containerd's names for the container, which agents and OCI hooks read.
+/// Those that the settings pass on, and over them containerd's names for the container, which agents and OCI hooks read.
 fn annotations(plan: &Plan) -> HashMap<String, String> {
     let pod = plan.pod.config.metadata.clone().unwrap_or_default();
     let image = plan.config.image.as_ref().map(|image| image.user_specified_image.clone());
@@ -135,7 +141,10 @@ fn annotations(plan: &Plan) -> HashMap<String, String> {
         ("sandbox-namespace", pod.namespace),
         ("sandbox-uid", pod.uid),
     ];
-    names.map(|(key, value)| (format!("io.kubernetes.cri.{key}"), value)).into()
+    let mut all = plan.pod.settings.pod_annotations_of(&plan.pod.config.annotations);
+    all.extend(plan.pod.settings.container_annotations_of(&plan.config.annotations));
+    all.extend(names.map(|(key, value)| (format!("io.kubernetes.cri.{key}"), value)));
+    all
 }
 
 fn refuse_what_cannot_be_given(plan: &Plan) -> Result<()> {

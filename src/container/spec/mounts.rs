@@ -6,6 +6,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use nix::libc;
 use oci_spec::runtime::{Mount, MountBuilder};
 
 use super::namespaces::{has_cgroup_namespace, pod_user_namespace};
@@ -13,11 +14,11 @@ use crate::base::api::{self, MountPropagation};
 use crate::base::error::{Context, Kind, Result};
 use crate::container::plan::Plan;
 use crate::container::rootfs::Rootfs;
-use crate::ensure;
 use crate::host::cgroup::Cgroups;
 use crate::host::fs;
 use crate::host::mount::{self, Detached};
 use crate::host::namespace::Namespace;
+use crate::{ensure, format_err};
 
 /// The kernel's limit on a path, less the NUL at its end.
 const LONGEST_PATH: usize = 4095;
@@ -25,7 +26,8 @@ const LONGEST_PATH: usize = 4095;
 const TRUSTED_PATHS: [&str; 5] = ["/", "/dev", "/dev/console", "/dev/null", "/dev/ptmx"];
 const TRUSTED_TREES: [&str; 2] = ["/dev/pts", "/proc"];
 /// Any other could undo `readonly` or the propagation, or be dropped by the OCI runtime without a word.
-const MOUNT_OPTIONS: [&str; 3] = ["nodev", "noexec", "nosuid"];
+const MOUNT_OPTIONS: [(&str, u64); 3] =
+    [("nodev", libc::MOUNT_ATTR_NODEV), ("noexec", libc::MOUNT_ATTR_NOEXEC), ("nosuid", libc::MOUNT_ATTR_NOSUID)];
 
 /// `sources` has the node's path for each of the config's mounts. Those of `devices` replace any at the same place.
 pub fn prepare(
@@ -39,17 +41,14 @@ pub fn prepare(
     let mut binds = Vec::new();
     for (position, (mount, source)) in plan.config.mounts.iter().zip(sources).enumerate() {
         check_container_path(&mount.container_path).context("mounts.container_path")?;
+        let flags = option_flags(mount).with_context(|| format!("mount {:?}", mount.container_path))?;
         let staged = bundle.join(format!("mount-{position}"));
         let mut bind = match plan.image_volumes.get(&position) {
             Some(layers) => image_volume(plan, mount, layers, &staged).context("ImageVolumeMountFailed")?,
-            None => host_volume(plan, mount, source, &staged)
+            None => host_volume(plan, mount, flags, source, &staged)
                 .with_context(|| format!("mount {:?}", mount.container_path))?,
         };
-        for option in &mount.mount_options {
-            let (path, is_known) = (&mount.container_path, MOUNT_OPTIONS.contains(&option.as_str()));
-            ensure!(is_known, Invalid, "mount {path:?}: mount_options takes {MOUNT_OPTIONS:?}, and has {option:?}");
-            bind.options_mut().get_or_insert_default().push(option.clone());
-        }
+        bind.options_mut().get_or_insert_default().extend(mount.mount_options.iter().cloned());
         binds.push(bind);
     }
     for mount in devices {
@@ -76,6 +75,13 @@ fn check_container_path(path: &str) -> Result<()> {
     ensure!(path.len() <= LONGEST_PATH, Invalid, "is longer than {LONGEST_PATH} bytes");
     ensure!(!path.contains('\0'), Invalid, "has a NUL character");
     Ok(())
+}
+
+fn option_flags(mount: &api::Mount) -> Result<u64> {
+    mount.mount_options.iter().try_fold(0, |flags, option| {
+        let unknown = || format_err!(Invalid, "mount_options takes nodev, noexec and nosuid, and has {option:?}");
+        Ok(flags | MOUNT_OPTIONS.iter().find(|(name, _)| name == option).ok_or_else(unknown)?.1)
+    })
 }
 
 fn replaces(asked: &Mount, ours: &Path) -> bool {
@@ -149,7 +155,13 @@ fn shared_with_pod(plan: &Plan) -> Result<[Mount; 4]> {
     Ok([bind("/dev/shm", shm, "rprivate,rw")?, file("hostname")?, file("hosts")?, file("resolv.conf")?])
 }
 
-fn host_volume<'a>(plan: &Plan, mount: &api::Mount, mut source: &'a Path, staged: &'a Path) -> Result<Mount> {
+fn host_volume<'a>(
+    plan: &Plan,
+    mount: &api::Mount,
+    flags: u64,
+    mut source: &'a Path,
+    staged: &'a Path,
+) -> Result<Mount> {
     let propagation = mount.propagation();
     let is_mapped = !(mount.uid_mappings.is_empty() && mount.gid_mappings.is_empty());
     let is_private = propagation == MountPropagation::PropagationPrivate;
@@ -163,8 +175,9 @@ fn host_volume<'a>(plan: &Plan, mount: &api::Mount, mut source: &'a Path, staged
         let suffices = host.shared || host.slave && propagation == MountPropagation::PropagationHostToContainer;
         ensure!(suffices, Precondition, "{} is not on a shared mount, so nothing can propagate", source.display());
     }
-    if is_mapped || mount.recursive_read_only {
-        let mut copy = Detached::copy_of(source, true)?;
+    // In a user namespace crun 1.8 drops the options of a writable bind without a word.
+    if is_mapped || mount.recursive_read_only || flags != 0 && pod_user_namespace(plan).is_some() {
+        let mut copy = Detached::copy_of(source, true)?.restricted(flags)?;
         if is_mapped {
             let is_pods = pod_user_namespace(plan)
                 .is_some_and(|pod| pod.uids == mount.uid_mappings && pod.gids == mount.gid_mappings);

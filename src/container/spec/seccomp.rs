@@ -33,8 +33,14 @@ const HARMLESS_PERSONALITIES: [u64; 5] = [0, 0x8, 0x2_0000, 0x2_0008, 0xffff_fff
 /// The bits from ADDR_NO_RANDOMIZE to ADDR_LIMIT_3GB.
 const PERSONALITY_FLAGS: std::ops::RangeInclusive<u32> = 18..=27;
 
-pub fn choose(security: &LinuxContainerSecurityContext, granted: &Capabilities) -> Result<Option<LinuxSeccomp>> {
-    match Profile::of_seccomp(security).context("seccomp")? {
+/// `if_unset` names the profile for a request that names none.
+pub fn choose(
+    security: &LinuxContainerSecurityContext,
+    if_unset: &str,
+    granted: &Capabilities,
+) -> Result<Option<LinuxSeccomp>> {
+    let asked = Profile::of_seccomp(security).context("seccomp")?;
+    match if asked == Profile::Unspecified { Profile::read(None, if_unset)? } else { asked } {
         // Kubernetes defines a privileged container as unconfined.
         _ if security.privileged => Ok(None),
         Profile::Unspecified | Profile::Unconfined => Ok(None),

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
@@ -11,10 +11,11 @@ use crate::base::admin::{
     Cancellation, DeferredDel, Explanation, PluginCall, Pod, TimelineEntry, UnfinishedCall, rfc3339, rfc3339_of_nanos,
     seconds,
 };
+use crate::base::api::PodSandboxMetadata;
 use crate::base::error::Result;
 use crate::base::lock;
 use crate::host::instant_of;
-use crate::lifecycle::{Entry, Phase};
+use crate::lifecycle::{Entry, Phase, Timeline};
 use crate::network::attachment::Attachment;
 use crate::pod::sandbox::{CniState, FirstCause, Snapshot, WRITE_OFF_AFTER};
 use crate::pod::{Pods, Sandbox};
@@ -78,12 +79,13 @@ impl ShownPhase {
 /// By namespace and name, and then oldest first.
 pub fn overview(pods: &Pods) -> Vec<Pod> {
     let mut all: Vec<_> = pods.all_sandboxes().iter().map(|one| summary(one, &one.read(Snapshot::clone))).collect();
+    all.extend(pods.refusals.list().iter().map(|(pod, tries)| refused(pod, tries)));
     all.sort_by(|a, b| (&a.namespace, &a.name, &a.created_at).cmp(&(&b.namespace, &b.name, &b.created_at)));
     all
 }
 
-/// Finds a sandbox, present or past, by `NAMESPACE/NAME`, by `NAME`, or failing those by the start of its id. Of several
-/// with one name, one whose teardown is stuck comes first, then a live one, then one whose DEL is deferred, and then
+/// Finds a sandbox, present or past, by its pod's name or UID, or failing those by the start of its id or a container's.
+/// Of several with one name, one whose teardown is stuck comes first, then a live one, then one whose DEL is deferred, and then
 /// the newest. The ids of the others are returned too.
 pub fn find(pods: &Pods, wanted: &str) -> Result<(Arc<Sandbox>, Vec<String>)> {
     ensure!(!wanted.is_empty(), Invalid, "the pod's name is empty");
@@ -92,10 +94,14 @@ pub fn find(pods: &Pods, wanted: &str) -> Result<(Arc<Sandbox>, Vec<String>)> {
     // One that was removed between the two reads is in both.
     all.dedup_by_key(|sandbox| sandbox.id.clone());
 
-    let mut found: Vec<_> = all.iter().filter(|one| one.metadata().name == wanted || one.name() == wanted).collect();
+    let mut found: Vec<_> = all.iter().filter(|one| is_called(one.metadata(), wanted)).collect();
     let mut meanings: Vec<_> = found.iter().map(|one| one.name()).collect();
     if found.is_empty() {
-        found = all.iter().filter(|one| one.id.starts_with(wanted)).collect();
+        // kubectl shows a container's id with this prefix.
+        let start = wanted.strip_prefix("belay://").filter(|start| !start.is_empty()).unwrap_or(wanted);
+        let has_id =
+            |one: &Sandbox| one.id.starts_with(start) || one.containers().iter().any(|its| its.id.starts_with(start));
+        found = all.iter().filter(|one| has_id(one)).collect();
         meanings = found.iter().map(|one| format!("{} ({})", one.id.short(), one.name())).collect();
     }
     meanings.sort();
@@ -105,10 +111,44 @@ pub fn find(pods: &Pods, wanted: &str) -> Result<(Arc<Sandbox>, Vec<String>)> {
     let is_live = |snapshot: &Snapshot| snapshot.cause.is_none();
     let mut in_order = [is_stuck, is_live, Snapshot::has_pending_del, |_: &Snapshot| true].into_iter();
     let Some(&sandbox) = in_order.find_map(|is_meant| found.iter().find(|one| one.read(is_meant))) else {
-        bail!(NotFound, "no sandbox has the name {wanted:?}, or an id that starts so; `belay pods` lists them")
+        bail!(NotFound, "no sandbox has the name or UID {wanted:?}, or an id that starts so; `belay pods` lists them")
     };
     let namesakes = all.iter().filter(|other| other.id != sandbox.id && other.has_name_of(sandbox.metadata()));
     Ok((sandbox.clone(), namesakes.map(|other| other.id.to_string()).collect()))
+}
+
+fn is_called(pod: &PodSandboxMetadata, wanted: &str) -> bool {
+    pod.name == wanted || pod.uid == wanted || wanted.split_once('/') == Some((&pod.namespace, &pod.name))
+}
+
+/// The latest refusal of a pod of this name or UID.
+pub fn explain_refusal(pods: &Pods, wanted: &str) -> Option<Explanation> {
+    let (pod, tries) =
+        pods.refusals.list().into_iter().find(|(pod, _)| !wanted.is_empty() && is_called(pod, wanted))?;
+    let timeline = tries.entries().iter().map(timeline_entry).collect();
+    Some(Explanation { pod: Some(refused(&pod, &tries)), timeline, ..Default::default() })
+}
+
+fn refused(pod: &PodSandboxMetadata, tries: &Timeline) -> Pod {
+    let PodSandboxMetadata { namespace, name, uid, .. } = pod.clone();
+    let error = tries.latest_failure().and_then(|failure| failure.error).unwrap_or_default();
+    Pod {
+        namespace,
+        name,
+        uid,
+        created_at: ago(tries.began().map(|began| began.elapsed()).unwrap_or_default()),
+        phase: "refused".into(),
+        problems: vec![format!("its create was refused {}: {error}", times(tries.failures()))],
+        ..Default::default()
+    }
+}
+
+fn times(count: u32) -> String {
+    if count == 1 { "once".into() } else { format!("{count} times") }
+}
+
+fn ago(time: Duration) -> String {
+    rfc3339(Timestamp::now().checked_sub(time).unwrap_or_default())
 }
 
 pub fn explain(sandbox: &Sandbox) -> Explanation {
@@ -176,8 +216,7 @@ fn summary(sandbox: &Sandbox, snapshot: &Snapshot) -> Pod {
 }
 
 fn problem(UnfinishedCall { action, failures, error, .. }: UnfinishedCall) -> Option<String> {
-    let times = if failures == 1 { "once".into() } else { format!("{failures} times") };
-    Some(format!("{action} has failed {times}: {}", error?))
+    Some(format!("{action} has failed {}: {}", times(failures), error?))
 }
 
 /// How the config that its DEL uses differs from the node's.
@@ -221,11 +260,12 @@ pub fn describe_deferred_del(sandbox: &Sandbox, cni: &CniState) -> Option<String
 }
 
 fn timeline_entry(entry: &Entry) -> TimelineEntry {
-    let ago = entry.began.elapsed();
+    let elapsed = entry.began.elapsed();
     TimelineEntry {
         step: entry.action.to_string(),
-        started_at: rfc3339(Timestamp::now().checked_sub(ago).unwrap_or_default()),
-        seconds: seconds(entry.took.unwrap_or(ago)),
+        started_at: ago(elapsed),
+        seconds: seconds(entry.took.unwrap_or(elapsed)),
+        times: entry.times,
         running: entry.took.is_none(),
         error: entry.error.as_deref().map(Into::into),
     }

@@ -14,6 +14,7 @@ pub use self::explain::{ShownPhase, describe_deferred_del, explain};
 use super::{Reply, reply};
 use crate::base::admin::admin_server::Admin;
 use crate::base::admin::*;
+use crate::base::error::Kind;
 use crate::host::blocking;
 use crate::pod::{Pods, Sandbox};
 
@@ -30,7 +31,17 @@ impl Admin for Service {
     }
 
     async fn explain(&self, request: Request<ExplainRequest>) -> Reply<Explanation> {
-        let (sandbox, namesakes) = explain::find(&self.pods, &request.get_ref().pod)?;
+        let wanted = &request.get_ref().pod;
+        let found = explain::find(&self.pods, wanted);
+        // A refusal is newer than any sandbox of that pod, and matters more than one that holds nothing.
+        let holds_nothing =
+            |sandbox: &Sandbox| matches!(sandbox.read(ShownPhase::of), ShownPhase::Stopped | ShownPhase::Gone);
+        if found.as_ref().map_or_else(|error| error.kind == Kind::NotFound, |(sandbox, _)| holds_nothing(sandbox))
+            && let Some(refusal) = explain::explain_refusal(&self.pods, wanted)
+        {
+            return reply(refusal);
+        }
+        let (sandbox, namesakes) = found?;
         reply(Explanation { namesakes, ..explain(&sandbox) })
     }
 

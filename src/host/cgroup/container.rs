@@ -48,8 +48,8 @@ impl ContainerCgroup {
         Self { driver, path: Path::new(parent).join(leaf_name(container)) }
     }
 
-    /// The cgroup beside this one in which a gVisor pod runs. It is a plain directory under systemd too.
-    pub fn of_sentry(&self, sandbox: &Id) -> Self {
+    /// The cgroup beside this one that has the pod's init or its gVisor kernel.
+    pub fn of_sandbox(&self, sandbox: &Id) -> Self {
         Self { driver: Driver::Cgroupfs, path: self.path.with_file_name(leaf_name(sandbox)) }
     }
 

@@ -17,10 +17,15 @@ use crate::host::{blocking, fs};
 #[derive(Clone, Debug)]
 pub struct HelperCgroup {
     dir: PathBuf,
+    /// Where a child starts, at most once for each hierarchy.
+    joined: Vec<Joined>,
+}
+
+#[derive(Clone, Debug)]
+struct Joined {
+    dir: PathBuf,
     is_v2: bool,
-    /// If systemd tracks units in a v1 hierarchy, a child joins this cgroup there, so that stopping the daemon's unit
-    /// does not kill it.
-    outside_unit: Option<PathBuf>,
+    is_made_on_demand: bool,
 }
 
 /// What a child needs in order to start inside a helper cgroup.
@@ -36,17 +41,18 @@ impl Cgroups {
     }
 
     pub fn helper_cgroup(&self, name: &str) -> HelperCgroup {
-        HelperCgroup {
-            dir: self.helpers_dir().join(name),
-            is_v2: self.v2().is_some(),
-            outside_unit: self.outside_unit(),
-        }
+        let dir = self.helpers_dir().join(name);
+        let own = Joined { dir: dir.clone(), is_v2: self.v2().is_some(), is_made_on_demand: true };
+        let outside_unit = self.outside_unit().map(|dir| Joined { dir, is_v2: false, is_made_on_demand: true });
+        HelperCgroup { dir, joined: outside_unit.into_iter().chain([own]).collect() }
     }
 
     pub fn helpers_dir(&self) -> PathBuf {
         self.v2().unwrap_or(self.primary()).join(HELPERS)
     }
 
+    /// If systemd tracks units in a v1 hierarchy, a child joins this cgroup there, so that stopping the daemon's unit
+    /// does not kill it.
     fn outside_unit(&self) -> Option<PathBuf> {
         self.v1("name=systemd").map(|mount| mount.join(HELPERS))
     }
@@ -57,17 +63,27 @@ impl HelperCgroup {
         &self.dir
     }
 
+    /// Has a child start in `dir` in the hierarchy at `mount`. It is then for the caller to kill what is there.
+    pub(super) fn with_existing(mut self, mount: &Path, dir: PathBuf, is_v2: bool) -> Self {
+        self.joined.retain(|other| !other.dir.starts_with(mount));
+        self.joined.push(Joined { dir, is_v2, is_made_on_demand: false });
+        self
+    }
+
     pub(in crate::host) fn open(&self) -> Result<CgroupFds> {
-        let open = |dir: &PathBuf, is_v2| -> Result<OwnedFd> {
-            fs::make_dir(dir, 0o755)?;
-            let file = if is_v2 { File::open(dir) } else { File::options().write(true).open(dir.join("tasks")) };
-            Ok(file.context(dir.display())?.into())
-        };
-        let v1 = self.outside_unit.iter().chain((!self.is_v2).then_some(&self.dir));
-        Ok(CgroupFds {
-            v2: self.is_v2.then(|| open(&self.dir, true)).transpose()?,
-            v1_tasks: v1.map(|dir| open(dir, false)).collect::<Result<_>>()?,
-        })
+        let mut fds = CgroupFds { v2: None, v1_tasks: Vec::new() };
+        for Joined { dir, is_v2, is_made_on_demand } in &self.joined {
+            if *is_made_on_demand {
+                fs::make_dir(dir, 0o755)?;
+            }
+            match is_v2 {
+                true => fds.v2 = Some(File::open(dir).context(dir.display())?.into()),
+                false => fds
+                    .v1_tasks
+                    .push(File::options().write(true).open(dir.join("tasks")).context(dir.display())?.into()),
+            }
+        }
+        Ok(fds)
     }
 
     /// Kills all that it tracks, waits for that, and removes it.

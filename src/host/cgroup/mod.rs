@@ -6,7 +6,7 @@ mod helper;
 mod members;
 mod oom;
 mod parent;
-mod placeholder;
+mod sandbox;
 mod systemd;
 mod usage;
 

@@ -15,11 +15,13 @@ use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_openssl::SslStream;
 use hyper_util::client::legacy::connect::dns::Name;
 use hyper_util::client::legacy::connect::{self, Connected, HttpConnector};
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use hyper_util::client::proxy::matcher::Intercept;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit};
 use tower::{Service, ServiceExt, service_fn};
+use url::Url;
 
 use super::hosts::{Host, Verify, is_loopback};
+use super::proxy::Proxies;
 use super::tls;
 use crate::base::connect::{is_socks5, tunnel};
 use crate::base::error::{Context as _, Error, Kind, Result};
@@ -35,18 +37,24 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// What the connections of all pulls share.
 pub struct Network {
     workers: Arc<Workers>,
-    proxies: Matcher,
+    proxies: Proxies,
     /// A name whose server is silent takes one thread, however many pulls ask for it.
     lookups: SingleFlight<String, Result<Vec<SocketAddr>>>,
 }
 
 impl Network {
     pub fn new(workers: Arc<Workers>) -> Self {
-        Self { workers, proxies: Matcher::from_env(), lookups: SingleFlight::default() }
+        Self { workers, proxies: Proxies::from_env(), lookups: SingleFlight::default() }
     }
 
     pub fn proxy_for(&self, uri: &Uri) -> Option<Intercept> {
-        self.proxies.intercept(uri).filter(|_| !is_loopback(uri.host().unwrap_or_default()))
+        self.proxies.choose(uri)
+    }
+
+    /// The words that an error about `url` begins with, if that goes through a proxy.
+    pub fn through_proxy(&self, url: &Url) -> Option<String> {
+        let proxy = self.proxy_for(&url.origin().ascii_serialization().parse().ok()?)?;
+        Some(format!("through the proxy {}", proxy.uri().authority()?))
     }
 
     async fn look_up(self: Arc<Self>, name: Name) -> io::Result<std::vec::IntoIter<SocketAddr>> {

@@ -17,8 +17,10 @@ use crate::host::fs;
 use crate::image::reference::DOCKER_HUB;
 use crate::{bail, ensure, format_err};
 
+/// The directory for the registries that have none of their own.
+pub const DEFAULT: &str = "_default";
 pub const LARGEST_FILE: u64 = 1 << 20;
-const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
+pub const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const HOST_KEYS: [&str; 8] =
     ["capabilities", "ca", "client", "skip_verify", "header", "override_path", "dial_timeout", "forward_login"];
 
@@ -113,18 +115,38 @@ impl Strings {
 }
 
 /// The hosts to try for a registry, in order.
-pub fn load(config_dir: &Path, registry: &str) -> Result<Vec<Host>> {
+pub fn load(config_dirs: &[PathBuf], registry: &str) -> Result<Vec<Host>> {
     let portable = registry.rsplit_once(':').map(|(host, port)| format!("{host}_{port}_"));
-    let names = portable.as_deref().into_iter().chain([registry, "_default"]);
-    let Some(dir) = names.map(|name| config_dir.join(name)).find(|dir| dir.is_dir()) else {
-        return Ok(vec![Section::default().origin(config_dir, registry)?]);
+    let names = Vec::from_iter(portable.as_deref().into_iter().chain([registry, DEFAULT]));
+    let mut dirs = config_dirs.iter().flat_map(|config_dir| names.iter().map(|name| config_dir.join(name)));
+    match dirs.find(|dir| dir.is_dir()) {
+        Some(dir) => load_from(&dir, registry),
+        None => Ok(vec![Section::default().origin(Path::new("/"), registry)?]),
+    }
+}
+
+/// Each registry that has a directory, with that directory.
+pub fn configured(config_dirs: &[PathBuf]) -> Result<Vec<(String, PathBuf)>> {
+    let registry_of = |name: &str| match name.strip_suffix('_').and_then(|name| name.rsplit_once('_')) {
+        Some((host, port)) => format!("{host}:{port}"),
+        None => name.to_owned(),
     };
-    let names = fs::names_in(&dir)?;
+    let mut all = Vec::new();
+    for dir in config_dirs {
+        all.extend(fs::names_in(dir)?.iter().map(|name| (registry_of(name), dir.join(name))));
+    }
+    // Kubernetes keeps a mounted ConfigMap's versions under names that start with a dot.
+    all.retain(|(registry, dir)| dir.is_dir() && !registry.starts_with('.'));
+    Ok(all)
+}
+
+pub fn load_from(dir: &Path, registry: &str) -> Result<Vec<Host>> {
+    let names = fs::names_in(dir)?;
     if names.iter().any(|name| name == "hosts.toml") {
         let file = dir.join("hosts.toml");
         let bytes = fs::read_limited(&file, LARGEST_FILE)?;
         if !bytes.is_empty() {
-            return parse(&bytes, &dir, registry).context(file.display());
+            return parse(&bytes, dir, registry).context(file.display());
         }
     }
     // Docker's layout: NAME.crt is an authority, and NAME.cert a client's certificate, with its key in NAME.key or itself.
@@ -136,7 +158,7 @@ pub fn load(config_dir: &Path, registry: &str) -> Result<Vec<Host>> {
         let key = Some(chain.with_extension("key")).filter(|key| key.exists());
         (chain.clone(), key.unwrap_or(chain))
     };
-    let mut host = Section::default().origin(&dir, registry)?;
+    let mut host = Section::default().origin(dir, registry)?;
     host.tls.authorities = with(".crt").collect();
     host.tls.identities = with(".cert").map(identity).collect();
     Ok(vec![host])

@@ -171,7 +171,8 @@ impl Http {
 
     async fn send_to(&self, mut url: Url, request: &Request) -> Result<Response, Failure> {
         loop {
-            let problem = match self.unless_stalled(self.client.request(self.encode(&url, request)?)).await? {
+            let sent = self.unless_stalled(self.client.request(self.encode(&url, request)?)).await;
+            let problem = match sent.map_err(|error| self.naming_proxy(&url, error.into()))? {
                 Ok(response) => {
                     self.has_answered.store(true, Relaxed);
                     let (head, body) = response.into_parts();
@@ -188,9 +189,16 @@ impl Http {
                         .parse()
                         .map_err(Error::from)?;
                 }
-                _ if self.is_home(&url) => return Err(self.classify(&problem)),
-                _ => return Err(self.classify(&problem).within(authority(&url))),
+                _ if self.is_home(&url) => return Err(self.naming_proxy(&url, self.classify(&problem))),
+                _ => return Err(self.naming_proxy(&url, self.classify(&problem)).within(authority(&url))),
             }
+        }
+    }
+
+    fn naming_proxy(&self, url: &Url, failure: Failure) -> Failure {
+        match self.network.through_proxy(url) {
+            Some(words) => failure.within(words),
+            None => failure,
         }
     }
 
@@ -279,6 +287,10 @@ impl Http {
             message: String,
         }
         let Some(mut failure) = refusal(&response) else { return Ok(response) };
+        // Without TLS, the answer may be the proxy's own.
+        if response.url.scheme() == "http" {
+            failure = self.naming_proxy(&response.url, failure);
+        }
         let body = self.body(response, 16 << 10).await.unwrap_or_default();
         if let Some(item) =
             serde_json::from_slice(&body).ok().and_then(|report: Report| report.errors.into_iter().next())

@@ -6,9 +6,11 @@ mod endpoint;
 pub mod hosts;
 mod http;
 mod login;
+mod proxy;
 mod tls;
 mod token;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -24,7 +26,7 @@ use super::manifest::{Descriptor, Document, LARGEST_DOCUMENT};
 use super::reference::{Reference, Version};
 use super::workers::FILES;
 use crate::base::api::AuthConfig;
-use crate::base::error::{Error, Kind, Result};
+use crate::base::error::{Context, Error, Kind, Result};
 use crate::{ensure, format_err};
 
 pub struct Repository {
@@ -46,9 +48,9 @@ impl Repository {
         network: &Arc<Network>,
     ) -> Result<Self> {
         let login = Login::new(auth.unwrap_or_default(), &reference.registry)?;
-        let dir = settings.registry_config_dir.clone();
+        let dirs = settings.registry_config_dirs.clone();
         let registry = reference.registry.clone();
-        let hosts = FILES.run(move || hosts::load(&dir, &registry)).await?;
+        let hosts = FILES.run(move || hosts::load(&dirs, &registry)).await?;
         let endpoints = hosts.into_iter().flat_map(hosts::Host::with_each_identity).map(|host| {
             let access = login.as_ref().map_or(Access::Anonymous, |login| login.for_host(&host, &reference.registry));
             let http = Http::new(host, network.clone(), settings.stall_timeout);
@@ -140,6 +142,15 @@ impl Repository {
         let needed = if resolving { "resolve" } else { "pull" };
         Err(so_far.unwrap_or_else(|| format_err!(Precondition, "no host in hosts.toml has the capability {needed}")))
     }
+}
+
+/// Reads each registry's directory as a pull would, with its certificates, and says how it went. Blocks.
+pub fn check_config(config_dirs: &[PathBuf]) -> Result<Vec<Result<()>>> {
+    let check = |(registry, dir): (String, PathBuf)| {
+        let mut hosts = hosts::load_from(&dir, &registry)?.into_iter().flat_map(hosts::Host::with_each_identity);
+        hosts.try_for_each(|host| tls::Config::load(&host.tls, false).map(drop).context(dir.display()))
+    };
+    Ok(hosts::configured(config_dirs)?.into_iter().map(check).collect())
 }
 
 /// An image that was found and refused outranks an answer about it, which outranks a host that gave none.

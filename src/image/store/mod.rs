@@ -41,7 +41,7 @@ const SHORTEST_ID_PREFIX: usize = 3;
 pub struct Settings {
     /// The daemon's root. The store uses `images` and `damaged` in it.
     pub root: PathBuf,
-    pub registry_config_dir: PathBuf,
+    pub registry_config_dirs: Vec<PathBuf>,
     pub stall_timeout: Duration,
     pub retention: Retention,
     pub pins: Vec<Pin>,

@@ -1,9 +1,8 @@
-//! The steps of the parent cgroup, which kubelet normally has made already, and of the placeholder in it.
+//! The steps of the parent cgroup, which kubelet normally has made already.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::handle::Sandbox;
 use super::resources::SandboxResources;
 use crate::base::error::Result;
 use crate::base::id::Id;
@@ -35,26 +34,6 @@ impl SandboxResources {
         release.await?;
         self.progress.holds_parent = false;
         self.sandbox.try_save(self.progress).await
-    }
-
-    pub(super) async fn make_placeholder(&mut self) -> Result<()> {
-        let parent = self.parent.clone();
-        self.sandbox.blocking(move |sandbox| sandbox.make_placeholder(parent.as_deref())).await
-    }
-
-    pub(super) async fn remove_placeholder(&mut self) -> Result<()> {
-        let parent = self.parent.clone();
-        self.sandbox
-            .blocking(move |sandbox| sandbox.node.cgroups.remove_placeholder(parent.as_deref(), &sandbox.id))
-            .await
-    }
-}
-
-impl Sandbox {
-    /// A pod that names no parent shares the default one with others, and gets none. Blocks.
-    pub(super) fn make_placeholder(&self, parent: Option<&Parent>) -> Result<()> {
-        let own = parent.filter(|_| !self.record.config.cgroup_parent().is_empty());
-        own.map_or(Ok(()), |parent| self.node.cgroups.make_placeholder(parent, &self.id))
     }
 }
 

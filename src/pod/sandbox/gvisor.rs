@@ -1,10 +1,9 @@
 //! The step that starts and kills a gVisor pod's kernel, which gVisor calls the sentry.
 //!
-//! runsc starts it with the pod's root container. That runs `belay-monitor pause`, and has the placeholder's cgroup.
+//! runsc starts it with the pod's root container. That runs `belay-monitor pause`, and has the sandbox's own cgroup.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -16,7 +15,7 @@ use super::stored::RecordHeader;
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
 use crate::format_err;
-use crate::host::cgroup::{ContainerCgroup, Parent, members};
+use crate::host::cgroup::{ContainerCgroup, members};
 use crate::host::namespace::Namespace;
 use crate::host::process::Identity;
 use crate::host::program::Program;
@@ -33,7 +32,7 @@ const NOBODY: u32 = 65534;
 impl SandboxResources {
     pub(super) async fn start_sentry(&mut self) -> Result<()> {
         let parent = self.parent.clone();
-        self.sandbox.blocking(move |sandbox| sandbox.write_root_bundle(&sandbox.sentry_cgroup(parent))).await?;
+        self.sandbox.blocking(move |sandbox| sandbox.write_root_bundle(&sandbox.own_cgroup(parent))).await?;
         let bundle = self.sandbox.root_bundle();
         let pid_file = bundle.join(PID_FILE);
         self.call_runsc("create", &["--bundle".as_ref(), bundle.as_ref(), "--pid-file".as_ref(), pid_file.as_ref()])
@@ -60,7 +59,7 @@ impl SandboxResources {
             sandbox.helper_cgroup().kill().await?;
             let parent = self.parent.clone();
             sandbox
-                .blocking(move |sandbox| sandbox.node.cgroups.remove_container_cgroup(&sandbox.sentry_cgroup(parent)))
+                .blocking(move |sandbox| sandbox.node.cgroups.remove_container_cgroup(&sandbox.own_cgroup(parent)))
                 .await?;
         }
         let added = self.network.state().result();
@@ -116,17 +115,8 @@ impl Sandbox {
     pub fn count_processes(&self) -> Result<usize> {
         match self.record.kernel() {
             Kernel::Host => self.containers().iter().map(|container| Ok(container.processes()?.len())).sum(),
-            Kernel::Gvisor => Ok(members(&self.node.cgroups.members_dir(&self.sentry_cgroup(self.parent())))?.len()),
+            Kernel::Gvisor => Ok(members(&self.node.cgroups.members_dir(&self.own_cgroup(self.parent())))?.len()),
         }
-    }
-
-    /// Blocks.
-    fn sentry_cgroup(&self, parent: Option<Arc<Parent>>) -> ContainerCgroup {
-        let cgroup = parent.map_or_else(
-            || self.node.cgroups.find_container_cgroup(&self.id),
-            |parent| parent.container_cgroup(&self.id),
-        );
-        cgroup.of_sentry(&self.id)
     }
 
     /// gVisor takes the addresses off the interface, which is where a plugin's DEL looks to find its NAT rules. Blocks.
@@ -154,6 +144,9 @@ impl Sandbox {
             "" => crate::host::hostname().unwrap_or_default(),
             named => named.into(),
         };
+        let mut annotations = self.spec_settings().pod_annotations_of(&self.record.config.annotations);
+        annotations.insert("io.kubernetes.cri.container-type".into(), "sandbox".into());
+        annotations.insert("io.kubernetes.cri.sandbox-id".into(), self.id.to_string());
         json!({
             "ociVersion": "1.0.2",
             "hostname": hostname,
@@ -166,7 +159,7 @@ impl Sandbox {
                 "capabilities": {},
                 "noNewPrivileges": true,
             },
-            "annotations": {"io.kubernetes.cri.container-type": "sandbox", "io.kubernetes.cri.sandbox-id": self.id},
+            "annotations": annotations,
             "linux": {
                 "cgroupsPath": Path::new("/").join(&cgroup.path),
                 "namespaces": Value::from_iter(network),

@@ -25,7 +25,7 @@ use crate::host::subprocess::SubprocessStatus;
 use crate::lifecycle::{Phase, Request, Timeline};
 use crate::monitor::progress::Progress;
 use crate::network::same_name::SameName;
-use crate::node::Node;
+use crate::node::{Node, SpecSettings};
 use crate::pod::mailbox::Mailbox;
 
 pub struct Sandbox {
@@ -101,8 +101,9 @@ impl Sandbox {
         self.metadata().uid == pod.uid && self.has_name_of(pod)
     }
 
-    pub fn has_init(&self) -> bool {
-        self.isolation.shares_pids
+    /// What its handler sets, over the node's settings.
+    pub(super) fn spec_settings(&self) -> SpecSettings {
+        self.node.spec.with(self.record.handler.as_ref().map(|handler| &handler.spec))
     }
 
     pub fn has_network(&self) -> bool {
@@ -156,6 +157,7 @@ impl Sandbox {
             root: self.isolation.root(),
             cgroup: self.parent().ok_or_else(|| format_err!(Other, "the sandbox has no parent cgroup"))?,
             runtime: self.runtime(),
+            settings: self.spec_settings(),
             labels: self.record.labels.as_deref().cloned(),
             is_privileged: self.record.config.is_privileged(),
         })
@@ -168,12 +170,6 @@ impl Sandbox {
     /// A pod that names no parent shares the default one with others.
     pub fn own_parent(&self) -> Option<Arc<Parent>> {
         self.parent().filter(|_| !self.record.config.cgroup_parent().is_empty())
-    }
-
-    /// A process in the pod's namespaces: that of the container which has run longest.
-    pub fn pid(&self) -> Option<i32> {
-        let running = |container: &Arc<Container>| Some((container.record.created_at, container.pid()?));
-        self.containers().iter().filter_map(running).min().map(|(_, pid)| pid)
     }
 
     /// Its own namespaces, each with the path of its pin.
@@ -198,7 +194,8 @@ impl Sandbox {
         self.node.layout.pod_dirs().join(&self.id)
     }
 
-    /// Holds the init, the process that makes a user namespace, and the calls that start gVisor.
+    /// Holds the process that makes a user namespace, and the calls that start gVisor. It also holds the init where the
+    /// pod has no cgroup, or is of format 1.
     pub(super) fn helper_cgroup(&self) -> HelperCgroup {
         self.node.cgroups.helper_cgroup(&self.id)
     }

@@ -7,6 +7,7 @@ use crate::base::error::{Context, Result};
 use crate::host::fs::Owner;
 use crate::host::namespace::{Namespace, Setup};
 use crate::monitor::kernel::Kernel;
+use crate::node::PodDefaults;
 use crate::{bail, ensure};
 
 const PING_GROUPS: &str = "net/ipv4/ping_group_range";
@@ -23,8 +24,8 @@ pub struct Isolation {
 }
 
 impl Isolation {
-    /// Recovery calls this too, and takes a refusal for damage. A new rule for requests goes in `cri::validate`.
-    pub fn of(config: &PodSandboxConfig, kernel: Kernel) -> Result<Self> {
+    /// Recovery calls this too, without the `defaults`, and takes a refusal for damage. A new rule for requests goes in `cri::validate`.
+    pub fn of(config: &PodSandboxConfig, kernel: Kernel, defaults: Option<&PodDefaults>) -> Result<Self> {
         let options = config.namespace_options().cloned().unwrap_or_default();
         let mode = |name: &str, value: i32| match NamespaceMode::try_from(value) {
             Ok(NamespaceMode::Target) | Err(_) => bail!(Invalid, "{FIELD}.{name}: {value} is not a mode for a sandbox"),
@@ -65,10 +66,11 @@ impl Isolation {
         let namespaces: Vec<_> =
             own.into_iter().filter_map(|(namespace, is_own)| is_own.then_some(namespace)).collect();
         let mut sysctls = BTreeMap::new();
-        if own_network {
-            // Any user may bind low ports and ping, so containers need fewer capabilities.
-            let last_group = id_maps.as_ref().map_or(i32::MAX as u32, |[_, groups]| groups.length - 1);
+        if own_network && defaults.is_some_and(|defaults| defaults.unprivileged_ports) {
             sysctls.insert("net/ipv4/ip_unprivileged_port_start".to_owned(), "0".to_owned());
+        }
+        if own_network && defaults.is_some_and(|defaults| defaults.unprivileged_icmp) {
+            let last_group = id_maps.as_ref().map_or(i32::MAX as u32, |[_, groups]| groups.length - 1);
             sysctls.insert(PING_GROUPS.to_owned(), format!("0 {last_group}"));
         }
         let mut network_sysctls = Vec::new();

@@ -11,6 +11,7 @@ mod containers;
 mod files;
 mod gvisor;
 mod handle;
+mod init;
 mod isolation;
 mod namespaces;
 mod record;

@@ -134,8 +134,6 @@ impl SandboxResources {
         let goal = progress.stage.goal_after_restart(same_boot && state.is_intact());
         if goal == Goal::Run {
             state.network.update(|cni| cni.is_connected = cni.started_plugins > 0);
-            // A sandbox of an earlier release may have none. Without it, only its network series are missing.
-            let _ = state.sandbox.make_placeholder(state.parent.as_deref());
         }
         (state, goal)
     }

@@ -23,15 +23,17 @@ pub enum Step {
     Cgroup,
     Namespaces,
     Files,
+    /// The init that `InitStart` starts. PID 1 cannot end before the containers' processes have been reaped, so it is
+    /// released here, after them.
     Init,
     /// Its release waits for the rest of every container's stop, which can be slow or fail for a reason that need not
     /// keep the network, such as an OCI runtime that hangs.
     Containers,
     /// Its release can be deferred: see [`super::cni`].
     Network,
-    /// An empty cgroup, under which cadvisor reports the pod's network.
-    Placeholder,
-    /// gVisor's kernel, in the placeholder's cgroup. It takes over the addresses of the network.
+    /// After the network, so that while a plugin hangs nothing keeps kubelet from removing the pod's cgroup.
+    InitStart,
+    /// gVisor's kernel, in the init's place. It takes over the addresses of the network.
     Sentry,
     /// Its release stops every container, and waits only until none can still run.
     ContainerProcesses,
@@ -59,13 +61,12 @@ impl SandboxResources {
             (Step::Namespaces, Release) => self.remove_namespaces().boxed(),
             (Step::Files, Acquire) => self.sandbox.blocking(|sandbox| sandbox.write_files()).boxed(),
             (Step::Files, Release) => self.sandbox.blocking(|sandbox| sandbox.remove_files()).boxed(),
-            (Step::Init, Acquire) => self.start_init().boxed(),
+            (Step::Init, Acquire) | (Step::InitStart, Release) => return None,
             (Step::Init, Release) => self.stop_init().boxed(),
             (Step::Containers, Release) => self.wait_for_container_stops().boxed(),
             (Step::Network, Acquire) => self.network.add(&mut self.progress).boxed(),
             (Step::Network, Release) => self.network.release(&mut self.progress).boxed(),
-            (Step::Placeholder, Acquire) => self.make_placeholder().boxed(),
-            (Step::Placeholder, Release) => self.remove_placeholder().boxed(),
+            (Step::InitStart, Acquire) => self.start_init().boxed(),
             (Step::Sentry, Acquire) => self.start_sentry().boxed(),
             (Step::Sentry, Release) => self.kill_sentry().boxed(),
             (Step::ContainerProcesses, Release) => self.kill_containers().boxed(),
@@ -78,7 +79,7 @@ impl SandboxResources {
 impl Step {
     fn applies_to(self, sandbox: &Sandbox) -> bool {
         match self {
-            Self::Init => sandbox.has_init(),
+            Self::Init | Self::InitStart => !sandbox.has_sentry(),
             Self::Network => sandbox.has_network(),
             Self::Sentry => sandbox.has_sentry(),
             _ => true,
@@ -88,10 +89,9 @@ impl Step {
     /// Whether `belay explain` names it among what the sandbox holds.
     pub fn is_resource_of(self, sandbox: &Sandbox, has_containers: bool) -> bool {
         match self {
-            // The placeholder is part of the cgroup.
-            Self::Listing | Self::ContainerRecords | Self::Placeholder | Self::ContainerProcesses | Self::Commit => {
-                false
-            }
+            Self::Listing | Self::ContainerRecords | Self::InitStart | Self::ContainerProcesses | Self::Commit => false,
+            // Where the pod does not depend on it, the init counts as part of the cgroup.
+            Self::Init => sandbox.isolation.shares_pids,
             Self::Containers => has_containers,
             _ => self.applies_to(sandbox),
         }
@@ -120,13 +120,37 @@ impl lifecycle::Step for Step {
         match self {
             Self::Record | Self::Listing | Self::ContainerRecords => true,
             Self::Cgroup => {
-                matches!(later, Self::Placeholder | Self::Sentry | Self::ContainerProcesses | Self::Containers)
+                matches!(later, Self::Init | Self::Sentry | Self::ContainerProcesses | Self::Containers)
             }
             Self::Namespaces => matches!(later, Self::Network | Self::Sentry | Self::ContainerProcesses),
             Self::Files | Self::Network => matches!(later, Self::Sentry | Self::ContainerProcesses),
-            Self::Placeholder => later == Self::Sentry,
             // Killing the init or the sentry is one more way to kill the containers.
-            Self::Init | Self::Sentry | Self::ContainerProcesses | Self::Containers | Self::Commit => false,
+            Self::Init | Self::Sentry => false,
+            Self::InitStart | Self::ContainerProcesses | Self::Containers | Self::Commit => false,
+        }
+    }
+
+    fn action(self, verb: Verb) -> &'static str {
+        match (self, verb) {
+            (Self::Record | Self::Commit, Acquire) | (Self::Listing, _) | (Self::Commit, Release) => {
+                "the write of its record"
+            }
+            (Self::Record, Release) => "the removal of its record",
+            (Self::ContainerRecords, _) => "the removal of its containers",
+            (Self::Cgroup, Acquire) => "the set-up of its cgroup",
+            (Self::Cgroup, Release) => "the removal of its cgroup",
+            (Self::Namespaces, Acquire) => "the set-up of its namespaces",
+            (Self::Namespaces, Release) => "the removal of its namespaces",
+            (Self::Files, Acquire) => "the set-up of its /etc files and /dev/shm",
+            (Self::Files, Release) => "the removal of its /etc files and /dev/shm",
+            (Self::Init | Self::InitStart, Acquire) => "the start of its init",
+            (Self::Init | Self::InitStart, Release) => "the kill of its init",
+            (Self::Containers, _) => "the clean-up of its containers",
+            (Self::Network, Acquire) => "the set-up of its network",
+            (Self::Network, Release) => "the teardown of its network",
+            (Self::Sentry, Acquire) => "the start of gVisor",
+            (Self::Sentry, Release) => "the kill of gVisor",
+            (Self::ContainerProcesses, _) => "the kill of its containers",
         }
     }
 }

@@ -121,6 +121,7 @@ impl Layer {
 
     /// Copies a program from the host's PATH to `path`, and the libraries that it needs to their usual places.
     pub fn program(mut self, name: &str, path: &str) -> Result<Self> {
+        // An absolute name is taken as it is.
         let program = which(name).with_context(|| format!("{name} is not on PATH"))?;
         let needs = String::from_utf8(std::process::Command::new("ldd").arg(&program).output()?.stdout)?;
         for library in needs.split_whitespace().filter_map(|word| word.strip_prefix('/')) {

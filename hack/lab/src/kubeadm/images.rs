@@ -1,7 +1,5 @@
 //! The images that kubeadm pulls, made of the programs on PATH.
 
-use std::path::Path;
-
 use anyhow::Result;
 use serde_json::json;
 
@@ -34,5 +32,5 @@ async fn iptables() -> Result<Layer> {
         layer = layer.with(Entry::symlink(&format!("usr/sbin/{name}"), "iptables"));
     }
     let extensions = sh("find /usr/lib /usr/lib64/ -maxdepth 3 -path '*/xtables/*.so' || true").await?;
-    extensions.lines().try_fold(layer, |layer, path| layer.copy(Path::new(path), &path[1..]))
+    extensions.lines().try_fold(layer, |layer, path| layer.program(path, &path[1..]))
 }

@@ -41,7 +41,7 @@ impl PodNetwork {
         if sandbox.isolation.network_sysctls.is_empty() {
             return Ok(());
         }
-        self.begin_part("set-up of sysctls".into());
+        self.begin_part("the set-up of its sysctls".into());
         sandbox.blocking(|sandbox| sandbox.in_network(|| set_sysctls(&sandbox.isolation.network_sysctls))).await
     }
 

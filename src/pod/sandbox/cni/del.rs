@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
@@ -250,12 +249,7 @@ impl PodNetwork {
     async fn run_plugin(&self, calls: &Calls, attachment: &Attachment, plugin: &Plugin) -> Result<()> {
         let sandbox = &self.sandbox;
         ensure!(sandbox.same_name.next_add() != NextAdd::Now, Aborted, "{GAVE_WAY}");
-        let mut added = self.state.result();
-        // A plugin refuses a previous result that is labelled with another version than its config.
-        let is_saved = sandbox.record.attachment.as_ref().is_some_and(|saved| std::ptr::eq(saved, attachment));
-        if let Some(Value::Object(result)) = added.as_mut().filter(|_| !is_saved) {
-            result.insert("cniVersion".into(), attachment.network.version.clone().into());
-        }
+        let added = self.state.result();
         let helper_cgroup = &sandbox.cni_cgroup();
         let netns = calls.netns.as_deref();
         let runner = PluginRunner { id: &sandbox.id, attachment, netns, helper_cgroup, status: &sandbox.plugin };

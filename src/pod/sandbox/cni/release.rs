@@ -59,7 +59,7 @@ impl PodNetwork {
     }
 
     async fn defer_del(&mut self, progress: &mut RecordHeader, why: DelError) -> Result<()> {
-        self.begin_part("deferral of the CNI DEL".into());
+        self.begin_part("the deferral of the CNI DEL".into());
         let addresses =
             self.sandbox.blocking(|sandbox| sandbox.in_pinned_network(|| link::addresses(INTERFACE))).await?;
         // An earlier try may have got as far as to take the interface away.
