@@ -26,7 +26,7 @@ pub async fn discard(socket: &Path, output: &Output) -> Result<()> {
 }
 
 fn row(pull: &Pull) -> Vec<Cell> {
-    let is_running = pull.state == "running";
+    let is_running = matches!(&*pull.state, "running" | "prefetching");
     let has_manifest = pull.layers > 0;
     let only_if = |is_known: bool, text: String| plain(if is_known { &text } else { "-" });
     vec![

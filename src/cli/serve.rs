@@ -92,12 +92,14 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
     let has_kubelet = pods.sandboxes("").iter().any(|sandbox| kube::PodRef::of(&sandbox.record.config).is_some());
     let (crio_socket, its_clients) =
         cri::CrioSocket::start(config.cadvisor_socket().map(Into::into), pods.clone(), has_kubelet).await;
+    let pod_images = config.api_access().filter(|_| config.prefetch_images).map(kube::PodImages::new);
     let service = cri::Service {
         crio_socket: crio_socket.clone(),
         pods: pods.clone(),
         streams: streams.clone(),
         deletions: Arc::new(kube::Deletions::new(config.api_access(), manifests)),
         events: kube::Events::start(config.api_access()),
+        prefetches: Arc::new(cri::Prefetches::new(pod_images)),
     };
     doctor::kubelet::log_at_start(&config);
     let listener = tokio::net::UnixListener::from_std(socket::listen(&config.socket)?)?;
@@ -134,6 +136,7 @@ fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
         root: layout.root.clone(),
         registry_config_dirs: config.registry_config_dir.clone(),
         stall_timeout: config.pull_stall_timeout,
+        connections: config.pull_connections.into(),
         retention: config.retention(),
         pins: config.pinned_image.clone(),
     };

@@ -11,6 +11,7 @@ mod images;
 mod info;
 mod layers;
 mod metrics;
+mod prefetch;
 mod runtime;
 mod sandboxes;
 mod starting;
@@ -32,6 +33,7 @@ use tower::util::MapRequestLayer;
 use tracing::Span;
 
 pub use self::crio_socket::CrioSocket;
+pub use self::prefetch::Prefetches;
 use crate::base::admin::admin_server::AdminServer;
 use crate::base::api::PodSandboxConfig;
 use crate::base::api::image_service_server::ImageServiceServer;
@@ -49,6 +51,7 @@ pub struct Service {
     pub streams: Arc<crate::stream::Server>,
     pub deletions: Arc<Deletions>,
     pub events: Events,
+    pub prefetches: Arc<Prefetches>,
     pub crio_socket: Arc<CrioSocket>,
 }
 

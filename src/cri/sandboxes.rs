@@ -31,7 +31,9 @@ impl Service {
             None => CREATE_OF_SANDBOX.into(),
         };
         let run = |unwanted| self.pods.run(config.clone(), handler, unwanted);
-        self.abort_if_pod_deleted(&config, None, waits_for, run).await
+        let id = self.abort_if_pod_deleted(&config, None, waits_for, run).await?;
+        self.pods.sandbox(&id).into_iter().for_each(|sandbox| self.prefetches.start(sandbox));
+        Ok(id)
     }
 
     /// An unknown sandbox holds nothing, so for that this is OK.

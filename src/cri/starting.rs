@@ -33,6 +33,8 @@ impl Service {
         if sandbox.as_ref().is_none_or(|sandbox| sandbox.record.handler_name() != spec.runtime_handler) {
             self.pods.node.handlers.find(&spec.runtime_handler)?;
         }
+        let _noted =
+            sandbox.as_ref().and_then(|sandbox| self.prefetches.note_pull(sandbox, &spec.image, auth.as_ref()));
         let action = Action::Pull(spec.image.clone());
         // Dropping this caller's wait ends the pull too, unless another caller still waits for it.
         let pull = metrics::pull(self.pods.node.images.pull(&spec.image, auth));

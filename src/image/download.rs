@@ -15,10 +15,11 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::rate::Rate;
+use super::room::ensure_room;
 use crate::base::error::{Context, Result};
 use crate::host::fs;
 
-/// Enough pieces that every connection gets several, and none so small that its request costs more than its bytes.
+/// A range begins at a piece. None is so small that its request would cost more than its bytes.
 const PIECES: u64 = 64;
 const SMALLEST_PIECE: u64 = 4 << 20;
 const LARGEST_PIECE: u64 = 32 << 20;
@@ -37,8 +38,6 @@ pub struct DownloadProgress {
     pieces: BTreeMap<u64, u64>,
     /// Present while a pull fetches it.
     pub rate: Option<Rate>,
-    /// How far the unpacker has come, once it has begun.
-    read: Option<u64>,
     /// The pieces are verified and their files gone. They still count as arrived, since the fetch may not have ended.
     is_verified: bool,
 }
@@ -123,19 +122,14 @@ impl Download {
         self.progress.borrow().pieces.range(start + 1..).next().map_or(self.size, |(next, _)| *next)
     }
 
-    /// The bytes that the unpacker could read now and has not. Zero before it begins.
-    pub fn backlog(&self) -> u64 {
-        let Some(read) = self.progress.borrow().read else { return 0 };
-        let first_gap = self.piece_starts().map(|start| self.missing(start)).find(|missing| !missing.is_empty());
-        first_gap.map_or(self.size, |gap| gap.start).saturating_sub(read)
-    }
-
     /// `bytes` lie within one piece, directly after what it has. Blocks.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let start = self.piece(offset).start;
         // Opened for each write, so that thousands of slow downloads keep no file open.
         let file = File::options().write(true).create(true).truncate(false).open(self.piece_path(start));
-        file.and_then(|file| file.write_all_at(bytes, offset - start)).context("saving the download")?;
+        let file = file.context("saving the download")?;
+        ensure_room(&file)?;
+        file.write_all_at(bytes, offset - start).context("saving the download")?;
         self.progress.send_modify(|progress| _ = progress.pieces.insert(start, offset - start + bytes.len() as u64));
         Ok(())
     }
@@ -157,7 +151,6 @@ impl Download {
             let read =
                 File::open(self.piece_path(start)).and_then(|file| file.read_exact_at(&mut chunk, position - start));
             position += length;
-            self.update_quietly(|progress| progress.read = Some(position));
             Some(read.map(|()| chunk.into()))
         })
     }

@@ -69,9 +69,10 @@ impl Import {
     ) -> Result<Vec<Imported>> {
         let store = self.store.clone();
         let input = SyncIoBridge::new(StreamReader::new(archive));
+        let cancel = self.cancel.clone();
         let save = host::blocking(move || {
             let scratch = Scratch::new(&store)?;
-            let images = Archive::save(input, scratch.path())?.images()?;
+            let images = Archive::save(input, scratch.path(), &cancel)?.images()?;
             Ok((scratch, images))
         });
         let (scratch, mut images) = failpoint::around("import.save", "-", save).await?;

@@ -51,6 +51,11 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
+    /// Attestations pose as manifests for unknown/unknown.
+    pub fn is_attestation(&self) -> bool {
+        self.platform.as_ref().is_some_and(|platform| platform.os == "unknown")
+    }
+
     /// As [`Platform::rank`]. One that names no platform is the last resort.
     pub fn rank(&self) -> Option<usize> {
         self.platform.as_ref().map_or(Some(usize::MAX), Platform::rank)
@@ -91,6 +96,16 @@ impl Document {
     }
 }
 
+/// Whether a document is a signature, an SBOM or the like, and so was never meant to be run.
+pub fn is_artifact(bytes: &[u8]) -> bool {
+    let document: serde_json::Value = serde_json::from_slice(bytes).unwrap_or_default();
+    let kind = |part: &serde_json::Value| part["mediaType"].as_str().unwrap_or_default().to_owned();
+    let is_other = |layer| !(kind(layer).is_empty() || kind(layer).contains("tar"));
+    !CONFIG_TYPES.contains(&kind(&document["config"]).as_str())
+        || document["blobs"].is_array()
+        || document["layers"].as_array().is_some_and(|layers| !layers.is_empty() && layers.iter().all(is_other))
+}
+
 impl Manifest {
     fn checked(self) -> Result<Self> {
         let kind = |part: &Descriptor| excerpt(part.media_type.as_bytes());
@@ -111,8 +126,8 @@ impl Manifest {
 pub fn choose(index: &[Descriptor]) -> Result<&Descriptor> {
     let best = index.iter().filter_map(|entry| Some((entry.rank()?, entry))).min_by_key(|(rank, _)| *rank);
     best.map(|(_, entry)| entry).ok_or_else(|| {
-        // Attestations pose as manifests for unknown/unknown.
-        let platforms = index.iter().filter_map(|entry| entry.platform.as_ref()).filter(|one| one.os != "unknown");
+        let platforms =
+            index.iter().filter(|entry| !entry.is_attestation()).filter_map(|entry| entry.platform.as_ref());
         let offered: Vec<_> = platforms.take(20).map(Platform::to_string).collect();
         format_err!(NotFound, "no manifest for platform {}; the index has [{}]", Platform::native(), offered.join(", "))
     })

@@ -1,24 +1,23 @@
-//! Fetches what a download lacks from one host, over as many connections as make it faster.
+//! Fetches what a download lacks from one host.
 //!
-//! It begins with one request for all that is missing. While twice the connections give a clearly higher rate, it
-//! doubles them, and each then asks for the lowest piece that no other has, so that the unpacker can follow.
+//! It begins with one request for all that is missing. Each further request asks for the upper half of what a running
+//! one has left, and takes that over only once the host has answered. So a range that is refused costs nothing: the
+//! request below it goes on. The lowest are halved first, so that the unpacker can follow.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::sync::{Notify, watch};
 
 use super::digest::Digest;
-use super::registry::{BlobBody, Endpoint, Failure, MOST_CONNECTIONS, Retries};
-use super::store::Claim;
-use super::workers::{FILES, Workers};
+use super::registry::{BlobBody, Endpoint, Failure, Retries};
+use super::store::{Claim, Store};
+use super::workers::FILES;
 use crate::base::error::{Kind, Result};
 use crate::base::lock;
-use crate::base::retry::Backoff;
 use crate::format_err;
 
 /// A download that gets this much further has earned a fresh set of retries.
@@ -26,88 +25,122 @@ const REAL_PROGRESS: u64 = 256 << 10;
 /// A connection saves its bytes once it has this many, or more if it has delivered much. So a slow one holds little.
 const SMALLEST_WRITE: u64 = 32 << 10;
 const LARGEST_WRITE: u64 = 256 << 10;
-const SHORTEST_MEASUREMENT: Duration = Duration::from_millis(200);
-/// Twice the connections must give this much more, or they are given up.
-const LEAST_GAIN: f64 = 1.2;
-/// With this many pieces waiting for it, the unpacker is the limit and the network is not.
-const LARGE_BACKLOG: u64 = 8;
-/// Between tries to add connections.
-const BACKOFF: Backoff = Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(60) };
+/// A manifest may claim any size.
+const MOST_PIECES_PLANNED: usize = 1024;
 
-/// Makes at least one request even if nothing is missing, since only that shows that the caller may read the blob.
-pub async fn fetch(from: &Endpoint, blob: &Digest, download: &Arc<Claim>, workers: &Workers) -> Result<()> {
-    if download.arrived() == download.size {
-        download.forget_from(download.size.saturating_sub(1));
-    }
-    let fetch = Fetch { from, blob, download, workers, taken: Mutex::default(), width: watch::Sender::new(1) };
-    let mut run = std::pin::pin!(fetch.run());
-    tokio::select! {
-        outcome = &mut run => outcome,
-        // Boxed, so that the many small downloads do not carry its state.
-        () = async { Box::pin(fetch.add_connections()).await }, if download.size > 2 * download.piece_size => run.await,
-    }
-}
-
-struct Fetch<'a> {
+pub struct Fetch<'a> {
+    store: &'a Store,
     from: &'a Endpoint,
     blob: &'a Digest,
     download: &'a Arc<Claim>,
-    workers: &'a Workers,
+    /// The pull's layers that wait for their turn. They come before any range, since a registry may count requests.
+    waiting_layers: &'a watch::Sender<usize>,
+    /// The offsets of the pieces at which a request waits for its answer.
+    asked: Mutex<BTreeSet<u64>>,
     /// The offsets of the pieces that a request is filling.
     taken: Mutex<BTreeSet<u64>>,
-    /// How many requests may run.
-    width: watch::Sender<usize>,
+    piece_taken: Notify,
+    has_asked_for_range: AtomicBool,
+    has_received_range: AtomicBool,
 }
 
-/// Frees the piece for another request when dropped.
+/// Leaves its set when dropped.
 struct Piece<'a> {
-    taken: &'a Mutex<BTreeSet<u64>>,
+    set: &'a Mutex<BTreeSet<u64>>,
     start: u64,
+}
+
+impl<'a> Piece<'a> {
+    fn add(set: &'a Mutex<BTreeSet<u64>>, start: u64) -> Option<Self> {
+        let is_new = lock(set).insert(start);
+        is_new.then(|| Self { set, start })
+    }
 }
 
 impl Drop for Piece<'_> {
     fn drop(&mut self) {
-        lock(self.taken).remove(&self.start);
+        lock(self.set).remove(&self.start);
     }
 }
 
-impl Fetch<'_> {
-    async fn run(&self) -> Result<()> {
+impl<'a> Fetch<'a> {
+    pub fn new(
+        store: &'a Store,
+        from: &'a Endpoint,
+        blob: &'a Digest,
+        download: &'a Arc<Claim>,
+        waiting_layers: &'a watch::Sender<usize>,
+    ) -> Self {
+        let (asked, taken, piece_taken, has_asked_for_range, has_received_range) = Default::default();
+        Self {
+            store,
+            from,
+            blob,
+            download,
+            waiting_layers,
+            asked,
+            taken,
+            piece_taken,
+            has_asked_for_range,
+            has_received_range,
+        }
+    }
+
+    pub fn has_used_ranges(&self) -> bool {
+        self.has_asked_for_range.load(Relaxed)
+    }
+
+    /// With one connection it asks for no range. It makes a request even if nothing is missing, since only that shows
+    /// that the caller may read the blob.
+    pub async fn run(&self, connections: usize) -> Result<()> {
+        let _receiving = self.store.priority.receiving(self.blob);
+        if self.download.arrived() == self.download.size {
+            self.download.forget_from(self.download.size.saturating_sub(1));
+        }
+        let mut retries = self.from.http.retries();
+        match self.run_requests(connections, &mut retries).await {
+            Err(error) if self.has_used_ranges() && !is_local(error.kind) && !self.from.http.is_prefetch => {
+                tracing::info!("asking for layer {} without ranges, after: {error}", self.blob);
+                self.run_requests(1, &mut retries).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn run_requests(&self, connections: usize, retries: &mut Retries) -> Result<()> {
         let mut requests = FuturesUnordered::new();
-        let mut widths = self.width.subscribe();
-        let mut retries = Retries::default();
+        let mut waiting_layers = self.waiting_layers.subscribe();
+        let mut most = connections;
         let mut mark = self.download.arrived();
         loop {
-            let width = *widths.borrow_and_update();
-            while requests.len() < width
-                && let Some(piece) = self.take_lowest()
-            {
-                let permit = if requests.is_empty() { None } else { self.workers.extra_connection() };
-                if permit.is_none() && !requests.is_empty() {
-                    break;
-                }
+            while requests.len() < most {
+                let is_alone = requests.is_empty();
+                let permit = (!is_alone && self.may_add_request()).then(|| self.extra_connection()).flatten();
+                let start = (is_alone || permit.is_some()).then(|| self.choose_piece()).flatten();
+                let Some(piece) = start.and_then(|start| Piece::add(&self.asked, start)) else { break };
                 requests.push(async move {
                     let _permit = permit;
-                    self.request(piece, width == 1).await
+                    (is_alone, self.request(piece, is_alone, connections > 1).await)
                 });
             }
-            let outcome = tokio::select! {
-                Some(outcome) = requests.next() => outcome,
-                _ = widths.changed() => continue,
+            let (was_alone, outcome) = tokio::select! {
+                ended = requests.next() => ended.unwrap_or((true, Ok(()))),
+                () = self.piece_taken.notified() => continue,
+                _ = waiting_layers.changed() => continue,
             };
             match outcome {
                 Ok(()) if self.download.arrived() == self.download.size => return Ok(()),
                 Ok(()) => {}
-                Err(Failure { error, .. }) if matches!(error.kind, Kind::Invalid | Kind::Other) => return Err(error),
+                Err(Failure { error, .. }) if error.kind == Kind::Other => return Err(error),
                 // The host may allow only so many connections. Retries are counted once there is just one.
-                Err(Failure { error, .. }) if width > 1 || !requests.is_empty() => {
-                    self.width.send_replace(requests.len().clamp(1, width));
-                    tracing::debug!("going on with {} connections: {error}", *self.width.borrow());
+                Err(Failure { error, .. }) if !requests.is_empty() || !(was_alone || error.kind == Kind::TimedOut) => {
+                    most = if self.has_received_range.load(Relaxed) { most.div_ceil(2) } else { 1 };
+                    tracing::debug!("going on with {most} connections: {error}");
                 }
                 Err(failure) => {
                     let saved = self.download.arrived();
                     if saved >= mark + REAL_PROGRESS {
-                        retries = Retries::default();
+                        *retries = self.from.http.retries();
                         mark = saved;
                     }
                     retries.wait(failure).await?;
@@ -116,51 +149,67 @@ impl Fetch<'_> {
         }
     }
 
-    fn take_lowest(&self) -> Option<Piece<'_>> {
-        let is_wanted = |start: &u64| !self.download.missing(*start).is_empty() || self.download.size == 0;
-        self.download.piece_starts().filter(is_wanted).find_map(|start| self.take(start))
+    /// Until the host has served a range, it is asked for one at a time: it may send the whole blob to each request.
+    fn may_add_request(&self) -> bool {
+        self.download.size > 2 * self.download.piece_size
+            && *self.waiting_layers.borrow() == 0
+            && (self.has_received_range.load(Relaxed) || (lock(&self.asked).is_empty() && !self.has_used_ranges()))
+            && !self.from.http.is_rate_limited()
     }
 
-    fn take(&self, start: u64) -> Option<Piece<'_>> {
-        let is_free = lock(&self.taken).insert(start);
-        is_free.then(|| Piece { taken: &self.taken, start })
+    fn extra_connection(&self) -> Option<tokio::sync::SemaphorePermit<'a>> {
+        self.store.workers.extra_connection(self.from.http.is_prefetch)
     }
 
-    /// A request that `is_alone` goes on through the following pieces, until it meets one that another has taken.
-    async fn request(&self, mut piece: Piece<'_>, is_alone: bool) -> Result<(), Failure> {
+    /// The lowest piece that no request is heading for, or that halves a long way which one has still to go.
+    fn choose_piece(&self) -> Option<u64> {
         let download = self.download;
-        let missing = download.missing(piece.start);
-        let wanted = missing.start..if is_alone { download.end_of_gap(piece.start) } else { missing.end };
-        let mut body = match self.from.blob(self.blob, download.size, wanted.clone()).await {
-            // A host that refuses ranges would otherwise fail every pull for as long as the pieces are kept.
-            Err(Failure { error, .. }) if error.kind == Kind::Precondition && is_alone && download.arrived() > 0 => {
-                download.forget_from(0);
-                return Err(Failure::retryable(error));
-            }
-            answer => answer?,
-        };
-        if body.end != wanted.end {
-            if !is_alone {
-                return Err(Failure::retryable(format_err!(Unavailable, "it ignored the range that was asked for")));
-            }
+        let heads = &*lock(&self.asked) | &*lock(&self.taken);
+        let is_wanted = |start: &u64| !download.missing(*start).is_empty() || download.size == 0;
+        let rest = download.piece_starts().skip_while(|start| !is_wanted(start) && !heads.contains(start));
+        let pieces = Vec::from_iter(rest.take(MOST_PIECES_PLANNED));
+        // About sixteen requests for a blob, so that each is worth its new connection.
+        let shortest = (download.size / download.piece_size / 16).clamp(1, 4) as usize;
+        let is_untouched = |start: &u64| !heads.contains(start) && download.missing(*start).start == *start;
+        pieces.chunk_by(|_, next| is_untouched(next)).find_map(|run| match heads.contains(&run[0]) {
+            true => (run.len() >= 2 * shortest).then(|| run[run.len() / 2]),
+            false => run.iter().copied().find(is_wanted),
+        })
+    }
+
+    /// Goes on through the following pieces, until it meets one that another request has begun.
+    async fn request(&self, asked: Piece<'_>, is_alone: bool, with_range: bool) -> Result<(), Failure> {
+        let download = self.download;
+        let missing = download.missing(asked.start);
+        let wanted = if with_range { missing.start..download.end_of_gap(asked.start) } else { 0..download.size };
+        let is_range = wanted != (0..download.size);
+        self.has_asked_for_range.fetch_or(is_range, Relaxed);
+        self.store.priority.wait_for_turn(self.blob).await;
+        let mut body = self.from.blob(self.blob, download.size, wanted).await?;
+        if body.is_range {
+            self.has_received_range.store(true, Relaxed);
+        } else if is_alone {
             // All the rest comes anyway. Stopping at each saved piece would mean starting from zero again.
             download.forget_from(missing.start);
+        } else {
+            return Err(Failure::retryable(format_err!(Unavailable, "it ignored the range that was asked for")));
         }
+        let mut next = (download.missing(asked.start) == missing).then_some(asked.start);
+        drop(asked);
         let mut write_size = SMALLEST_WRITE;
-        loop {
+        while let Some(piece) = next.and_then(|start| Piece::add(&self.taken, start)) {
+            self.piece_taken.notify_one();
             self.fill(piece.start, &mut body, &mut write_size).await?;
-            let next = download.piece(piece.start).end;
-            let is_ours = next < body.end && download.missing(next).start == next;
-            match is_ours.then(|| self.take(next)).flatten() {
-                Some(next) => piece = next,
-                None => return Ok(()),
-            }
+            next = Some(download.piece(piece.start).end);
+            next = next.filter(|&next| next < body.end && download.missing(next).start == next);
         }
+        Ok(())
     }
 
     async fn fill(&self, start: u64, body: &mut BlobBody<'_>, write_size: &mut u64) -> Result<(), Failure> {
         let mut missing = self.download.missing(start);
         loop {
+            self.store.priority.wait_for_turn(self.blob).await;
             let mut buffer = Vec::new();
             let offset = missing.start;
             let receive = async {
@@ -188,62 +237,9 @@ impl Fetch<'_> {
             }
         }
     }
+}
 
-    /// Ends only if the host does not serve ranges.
-    async fn add_connections(&self) {
-        let mut failures = 0;
-        // What a new connection takes to deliver its first byte, once that is known.
-        let mut delay = None;
-        let mut rate = self.measure(Duration::ZERO).await;
-        loop {
-            let width = *self.width.borrow();
-            let could_help = rate > 0.0 && self.download.backlog() < LARGE_BACKLOG * self.download.piece_size;
-            if width < MOST_CONNECTIONS && could_help {
-                if delay.is_none()
-                    && let Some(_permit) = self.workers.extra_connection()
-                {
-                    // Asked first, so that the running request is never given up for ranges that do not come.
-                    let asked = Instant::now();
-                    match self.from.serves_ranges(self.blob, self.download.size).await {
-                        Ok(true) => delay = Some(asked.elapsed()),
-                        Ok(false) => return,
-                        Err(Failure { error, .. }) => tracing::debug!("a second connection failed: {error}"),
-                    }
-                }
-                if let Some(delay) = delay
-                    && let Some(higher) = self.try_twice_the_width(rate, delay).await
-                {
-                    rate = higher;
-                    continue;
-                }
-                failures += 1;
-                sleep(BACKOFF.pause(failures)).await;
-            }
-            rate = self.measure(delay.unwrap_or_default()).await;
-        }
-    }
-
-    /// Returns the new rate if the width is kept.
-    async fn try_twice_the_width(&self, rate: f64, delay: Duration) -> Option<f64> {
-        let before = *self.width.borrow();
-        let wider = MOST_CONNECTIONS.min(2 * before);
-        self.width.send_replace(wider);
-        sleep(delay).await;
-        let new_rate = self.measure(delay).await;
-        let has_gained = new_rate >= LEAST_GAIN * rate;
-        if !has_gained {
-            self.width.send_modify(|width| *width = before.min(*width));
-        }
-        tracing::debug!("{wider} connections gave {new_rate:.0} bytes a second, and {before} gave {rate:.0}");
-        (has_gained && *self.width.borrow() == wider).then_some(new_rate)
-    }
-
-    /// In bytes a second. A distant host gets longer, since TCP takes several round trips to reach its speed.
-    async fn measure(&self, delay: Duration) -> f64 {
-        let total = || self.download.progress.borrow().rate.map_or(0, |rate| rate.total);
-        let before = total();
-        let began = Instant::now();
-        sleep(SHORTEST_MEASUREMENT.max(2 * delay)).await;
-        (total() - before) as f64 / began.elapsed().as_secs_f64()
-    }
+/// Whether the fault is this machine's.
+fn is_local(kind: Kind) -> bool {
+    matches!(kind, Kind::Other | Kind::Exhausted)
 }

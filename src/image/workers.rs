@@ -26,6 +26,8 @@ const MOST_EXTRA_CONNECTIONS: usize = 64;
 pub static STREAMING: Semaphore = Semaphore::const_new(32);
 /// Unpacking layers that have arrived whole, and merging the directories of an image.
 pub static UNPACKING: ThreadQuota = ThreadQuota::new(32);
+/// The images that are prefetched at one time.
+pub static PREFETCHES: Semaphore = Semaphore::const_new(4);
 /// Short reads and writes, such as of records and `hosts.toml`.
 pub static FILES: ThreadQuota = ThreadQuota::new(16);
 pub static REMOVALS: ThreadQuota = ThreadQuota::new(4);
@@ -92,8 +94,10 @@ impl Workers {
     }
 
     /// Allows a download one more connection. These are few, so that large pulls never use up a small one's.
-    pub fn extra_connection(&self) -> Option<SemaphorePermit<'_>> {
-        self.extra_connections.try_acquire().ok()
+    /// Prefetches leave half of them.
+    pub fn extra_connection(&self, is_prefetch: bool) -> Option<SemaphorePermit<'_>> {
+        let permit = self.extra_connections.try_acquire().ok()?;
+        (!is_prefetch || self.extra_connections.available_permits() >= MOST_EXTRA_CONNECTIONS / 2).then_some(permit)
     }
 }
 

@@ -8,6 +8,7 @@ mod deletions;
 mod events;
 mod fault_log;
 mod follow;
+mod images;
 mod kubeconfig;
 mod kubelet;
 mod manifests;
@@ -17,6 +18,7 @@ mod watch;
 
 pub use self::deletions::Deletions;
 pub use self::events::{Events, Reason};
+pub use self::images::PodImages;
 pub use self::kubeconfig::{Access, Kubeconfig};
 pub use self::kubelet::KubeletSettings;
 pub use self::manifests::Manifests;

@@ -42,6 +42,28 @@ pub struct Pod {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
     pub node_name: String,
+    init_containers: Vec<Container>,
+    containers: Vec<Container>,
+    volumes: Vec<Volume>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    image: String,
+    image_pull_policy: String,
+}
+
+#[derive(Deserialize)]
+struct Volume {
+    image: Option<ImageVolume>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ImageVolume {
+    reference: String,
+    pull_policy: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -72,6 +94,14 @@ pub enum Lookup<T> {
 }
 
 impl Pod {
+    /// Those that kubelet may pull, in the order in which it needs them.
+    pub fn images(self) -> Vec<String> {
+        let PodSpec { init_containers, containers, volumes, .. } = self.spec;
+        let volumes = volumes.into_iter().filter_map(|volume| volume.image).map(|one| (one.reference, one.pull_policy));
+        let containers = init_containers.into_iter().chain(containers).map(|one| (one.image, one.image_pull_policy));
+        volumes.chain(containers).filter(|(_, policy)| policy != "Never").map(|(image, _)| image).collect()
+    }
+
     pub fn has_finished(&self) -> bool {
         matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
     }
@@ -84,10 +114,15 @@ pub struct Server {
 }
 
 impl Server {
-    /// Reads the kubeconfig anew, and settles the node's name.
-    pub async fn connect(access: &Access) -> Result<Self> {
+    /// Reads the kubeconfig anew. For questions that need no node's name.
+    pub async fn open(access: &Access) -> Result<Self> {
         let (client, url) = client::load(&access.kubeconfig).await?;
-        let mut server = Self { client, url, node_name: String::new() };
+        Ok(Self { client, url, node_name: String::new() })
+    }
+
+    /// Also settles the node's name.
+    pub async fn connect(access: &Access) -> Result<Self> {
+        let mut server = Self::open(access).await?;
         let name = match &access.node_name {
             Some(name) => name.clone(),
             None => server.node_of_credential().await?.map_or_else(crate::host::hostname, Ok)?,

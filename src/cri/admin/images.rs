@@ -18,7 +18,13 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 
 pub fn pull_list(pulls: Vec<PullStatus>) -> PullList {
     let pull = |status: PullStatus| Pull {
-        state: if status.is_running { "running" } else { "stopped" }.into(),
+        state: match (status.is_prefetch, status.is_running) {
+            (true, true) => "prefetching",
+            (true, false) if status.finished_layers == status.layers => "prefetched",
+            (false, true) => "running",
+            (_, false) => "stopped",
+        }
+        .into(),
         seconds: seconds(status.age),
         layers: status.layers as u32,
         finished_layers: status.finished_layers as u32,

@@ -3,11 +3,12 @@
 mod attributes;
 pub mod entries;
 pub mod implied;
+mod pipeline;
 mod sparse;
 mod tree;
 pub mod unpack;
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, Read};
 use std::path::Path;
 
 use bytes::{Buf, Bytes};
@@ -17,8 +18,6 @@ pub use self::unpack::Traits;
 use super::digest::{Digest, Verifier};
 use crate::base::error::{Context, Kind, Result};
 use crate::{bail, format_err};
-
-const BUFFER: usize = 256 << 10;
 
 pub struct Ingest {
     /// Of the blob. The archives of `docker save` name none.
@@ -34,13 +33,12 @@ impl Ingest {
         let verifier = self.digest.as_ref().map(Digest::verifier);
         let mut blob = Blob { chunks: &mut chunks, current: Bytes::new(), verifier };
         let mut content = self.diff_id.verifier();
-        let outcome = decompress(&mut blob).and_then(|inner| {
-            let mut tar =
-                BufReader::with_capacity(BUFFER, Hashed { inner, verifier: &mut content, cancel: &self.cancel });
+        let unpack = |mut tar| {
             let traits = into.map_or(Ok(Traits::default()), |into| unpack::unpack(&mut tar, into, &self.cancel))?;
             drain(tar).map_err(|why| format_err!(Invalid, "malformed archive: {why}"))?;
             Ok(traits)
-        });
+        };
+        let outcome = decompress(&mut blob, &self.cancel).and_then(|tar| pipeline::run(tar, &mut content, unpack));
         // Damage in transit first shows as a broken archive, but the digest names the real cause.
         if outcome.as_ref().err().is_none_or(|error| error.kind == Kind::Invalid) {
             drain(&mut blob)?;
@@ -53,11 +51,11 @@ impl Ingest {
 }
 
 /// Goes by the first bytes, because media types in the wild are often wrong.
-pub fn decompress<'a>(mut blob: impl BufRead + 'a) -> Result<Box<dyn Read + 'a>> {
+pub fn decompress<'a>(mut blob: impl BufRead + 'a, cancel: &'a CancellationToken) -> Result<impl Read + 'a> {
     let mut magic = Vec::new();
     blob.by_ref().take(6).read_to_end(&mut magic)?;
     let whole = Read::chain(io::Cursor::new(magic.clone()), blob);
-    Ok(match magic[..] {
+    let inner: Box<dyn Read> = match magic[..] {
         [0x1f, 0x8b, 8, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             Box::new(zstd::Decoder::with_buffer(whole)?)
@@ -66,7 +64,8 @@ pub fn decompress<'a>(mut blob: impl BufRead + 'a) -> Result<Box<dyn Read + 'a>>
             bail!(Invalid, "xz and bzip2 are not supported; use gzip or zstd")
         }
         _ => Box::new(whole),
-    })
+    };
+    Ok(Cancellable { inner, cancel })
 }
 
 fn drain(mut rest: impl BufRead) -> io::Result<()> {
@@ -106,20 +105,14 @@ impl Read for Blob<'_> {
     }
 }
 
-/// Also where a cancel is noticed, since one chunk can decompress to gigabytes.
-struct Hashed<'a, R> {
+/// One chunk can decompress to gigabytes, so a cancel must be noticed in what comes out.
+struct Cancellable<'a, R> {
     inner: R,
-    verifier: &'a mut Verifier,
     cancel: &'a CancellationToken,
 }
 
-impl<R: Read> Read for Hashed<'_, R> {
+impl<R: Read> Read for Cancellable<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.cancel.is_cancelled() {
-            return Err(io::Error::other("the pull was cancelled"));
-        }
-        let length = self.inner.read(buffer)?;
-        self.verifier.update(&buffer[..length]);
-        Ok(length)
+        if self.cancel.is_cancelled() { Err(io::Error::other("it was cancelled")) } else { self.inner.read(buffer) }
     }
 }

@@ -18,6 +18,7 @@ use super::tree::{self, Tree, Visit};
 use crate::base::error::{Context, Result};
 use crate::base::text::excerpt;
 use crate::host::{fs, sys};
+use crate::image::room::ensure_room;
 use crate::{bail, ensure};
 
 /// The disk starts on a large file while the rest of it is still being decompressed.
@@ -50,6 +51,7 @@ pub fn unpack(tar: impl BufRead, into: &Path, cancel: &CancellationToken) -> Res
                 Some(open) => open,
                 closed => closed.insert((parent.to_owned(), Visit::begin(writer.tree.reach(parent)?)?)),
             };
+            ensure_room(&visit.directory)?;
             match name.as_bytes().strip_prefix(b".wh.") {
                 Some(b".wh..opq") if parent.as_os_str().is_empty() => writer.hides_lower_layers = true,
                 Some(hidden) => white_out(&visit.directory, OsStr::from_bytes(hidden))?,
@@ -111,6 +113,10 @@ impl<R: BufRead> Writer<R> {
     fn fill(&mut self, mut file: &File, most: u64) -> Result<()> {
         let mut dirty = 0;
         self.entries.copy_data(most, |chunk| {
+            // The entry itself was checked before its first chunk.
+            if dirty > 0 {
+                ensure_room(file)?;
+            }
             dirty += chunk.len();
             file.write_all(chunk)?;
             if dirty >= WRITEBACK_STEP {

@@ -13,6 +13,7 @@ use crate::format_err;
 pub struct BlobBody<'a> {
     /// Where in the blob it ends. A host that ignores the range sends the whole blob.
     pub end: u64,
+    pub is_range: bool,
     http: &'a Http,
     response: Response,
     /// Of the whole blob.
@@ -24,15 +25,18 @@ pub struct BlobBody<'a> {
 
 impl<'a> BlobBody<'a> {
     pub(super) fn new(http: &'a Http, response: Response, size: u64, wanted: Range<u64>) -> Result<Self> {
-        let Range { start, end } = if response.status == StatusCode::PARTIAL_CONTENT {
+        let is_range = response.status == StatusCode::PARTIAL_CONTENT;
+        let Range { start, end } = if is_range {
             let start = range_start(&response).filter(|&start| start <= wanted.start);
             start.ok_or_else(|| format_err!(Invalid, "answered with a range that was not asked for"))?..wanted.end
+        } else if wanted != (0..size) && response.headers.contains_key(CONTENT_RANGE) {
+            return Err(format_err!(Invalid, "answered a range with both status 200 and Content-Range"));
         } else if let Some(length) = response.content_length().filter(|&length| length != size) {
             return Err(wrong_size(size, length));
         } else {
             0..size
         };
-        Ok(Self { end, http, response, size, pending: Bytes::new(), position: start })
+        Ok(Self { end, is_range, http, response, size, pending: Bytes::new(), position: start })
     }
 
     /// At least one byte from the start of `wanted`. Whatever comes before that is skipped.

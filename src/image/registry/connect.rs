@@ -20,8 +20,10 @@ use tokio::sync::{OnceCell, OwnedSemaphorePermit};
 use tower::{Service, ServiceExt, service_fn};
 use url::Url;
 
+use super::documents::Documents;
 use super::hosts::{Host, Verify, is_loopback};
 use super::proxy::Proxies;
+use super::rate_limits::RateLimits;
 use super::tls;
 use crate::base::connect::{is_socks5, tunnel};
 use crate::base::error::{Context as _, Error, Kind, Result};
@@ -34,8 +36,10 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// For a host that may be plain, since some plain servers leave a TLS hello unanswered.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What the connections of all pulls share.
+/// What the requests of all pulls share.
 pub struct Network {
+    pub(super) documents: Documents,
+    pub(super) rate_limits: RateLimits,
     workers: Arc<Workers>,
     proxies: Proxies,
     /// A name whose server is silent takes one thread, however many pulls ask for it.
@@ -44,7 +48,8 @@ pub struct Network {
 
 impl Network {
     pub fn new(workers: Arc<Workers>) -> Self {
-        Self { workers, proxies: Proxies::from_env(), lookups: SingleFlight::default() }
+        let (documents, rate_limits, lookups) = Default::default();
+        Self { documents, rate_limits, workers, proxies: Proxies::from_env(), lookups }
     }
 
     pub fn proxy_for(&self, uri: &Uri) -> Option<Intercept> {

@@ -1,7 +1,9 @@
 //! The distribution API of one host, for one repository and one caller's login.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
+use bytes::Bytes;
 use hyper::header::{ACCEPT, HeaderValue, RANGE};
 use hyper::{Method, StatusCode};
 use tokio::sync::Mutex;
@@ -9,10 +11,11 @@ use url::Url;
 
 use super::blob::BlobBody;
 use super::hosts::{self, authority};
-use super::http::{Authorization, Failure, Http, Request, Response, Retries};
+use super::http::{Authorization, Failure, Http, Request, Response};
 use super::login::{self, Access, Challenge, Secret};
 use super::token::TokenRequest;
 use crate::base::error::{Kind, Result};
+use crate::base::lock;
 use crate::format_err;
 use crate::image::digest::Digest;
 use crate::image::manifest::{LARGEST_DOCUMENT, MEDIA_TYPES};
@@ -24,20 +27,22 @@ pub struct Endpoint {
     access: Access,
     /// The answer to the last challenge. Locked during a login, so that parallel requests make only one.
     authorization: Mutex<Option<Authorization>>,
+    /// Where the host has redirected a blob to, which is often a signed URL that expires.
+    locations: std::sync::Mutex<HashMap<Digest, Url>>,
 }
 
 impl Endpoint {
     pub fn new(http: Http, reference: Reference, access: Access) -> Self {
-        Self { http, reference, access, authorization: Mutex::default() }
+        Self { http, reference, access, authorization: Mutex::default(), locations: Default::default() }
     }
 
     /// A manifest or a config, whole.
-    pub async fn document(&self, path: &str) -> Result<Vec<u8>> {
-        let mut retries = Retries::default();
+    pub async fn document(&self, path: &str) -> Result<Bytes> {
+        let mut retries = self.http.retries();
         loop {
             let fetch = async { self.http.body(self.request(Method::GET, path, None).await?, LARGEST_DOCUMENT).await };
             match fetch.await {
-                Ok(body) => return Ok(body),
+                Ok(body) => return Ok(body.into()),
                 Err(failure) => retries.wait(failure).await?,
             }
         }
@@ -56,43 +61,53 @@ impl Endpoint {
 
     /// Asks whether this caller could download a blob.
     pub async fn confirm(&self, blob: &Digest) -> Result<()> {
-        let mut retries = Retries::default();
+        let mut retries = self.http.retries();
         while let Err(failure) = self.request(Method::HEAD, &format!("blobs/{blob}"), None).await {
             retries.wait(failure).await?;
         }
         Ok(())
     }
 
-    /// One try at a range of a blob of `size` bytes. It always goes to the host itself, because a URL that an earlier
-    /// request was redirected to may have expired.
+    /// One try at a range of a blob of `size` bytes.
     pub async fn blob(&self, blob: &Digest, size: u64, wanted: Range<u64>) -> Result<BlobBody<'_>, Failure> {
         let range = match wanted {
             Range { start, end } if end < size => Some(format!("bytes={start}-{}", end - 1)),
             Range { start: 0, .. } => None,
             Range { start, .. } => Some(format!("bytes={start}-")),
         };
-        let response = self.request(Method::GET, &format!("blobs/{blob}"), range).await?;
+        let location = lock(&self.locations).get(blob).cloned();
+        if let Some(location) = location {
+            let request = self.prepare(Method::GET, location, "*/*", range.clone()).await;
+            match async { self.http.accept(self.http.send(&request).await?).await }.await {
+                Ok(response) => return Ok(BlobBody::new(&self.http, response, size, wanted)?),
+                Err(failure) => {
+                    lock(&self.locations).remove(blob);
+                    if failure.error.kind == Kind::TimedOut {
+                        return Err(failure);
+                    }
+                }
+            }
+        }
+        let path = format!("blobs/{blob}");
+        let response = self.request(Method::GET, &path, range).await?;
+        if response.url != self.url(&path) {
+            lock(&self.locations).insert(blob.clone(), response.url.clone());
+        }
         Ok(BlobBody::new(&self.http, response, size, wanted)?)
     }
 
-    /// Asks for the first byte of a blob that has more.
-    pub async fn serves_ranges(&self, blob: &Digest, size: u64) -> Result<bool, Failure> {
-        let mut body = self.blob(blob, size, 0..1).await?;
-        if body.end == 1 {
-            body.read(0..1).await?;
-            body.finish().await?;
-        }
-        Ok(body.end == 1)
+    async fn prepare(&self, method: Method, url: Url, accept: &'static str, range: Option<String>) -> Request {
+        let mut request = Request::new(method, url);
+        request.headers.insert(ACCEPT, HeaderValue::from_static(accept));
+        request.headers.extend(range.and_then(|range| Some((RANGE, range.try_into().ok()?))));
+        request.authorization = self.authorization.lock().await.clone();
+        request
     }
 
     /// Logs in when challenged, which happens again whenever a token has expired.
     async fn request(&self, method: Method, path: &str, range: Option<String>) -> Result<Response, Failure> {
-        let mut request = Request::new(method, self.url(path));
         let accept = if path.starts_with("manifests/") { MEDIA_TYPES } else { "*/*" };
-        request.headers.insert(ACCEPT, HeaderValue::from_static(accept));
-        request.headers.extend(range.and_then(|range| Some((RANGE, range.try_into().ok()?))));
-        request.authorization = self.authorization.lock().await.clone();
-
+        let mut request = self.prepare(method, self.url(path), accept, range).await;
         let mut response = self.http.send(&request).await?;
         if let Some(challenge) = challenge_in(&response).filter(|_| self.http.is_home(&response.url)) {
             let mut current = self.authorization.lock().await;
@@ -120,7 +135,7 @@ impl Endpoint {
         self.http.accept(response).await.map_err(|failure| if is_denied { failure.within(who) } else { failure })
     }
 
-    fn url(&self, path: &str) -> Url {
+    pub(super) fn url(&self, path: &str) -> Url {
         let mut url = self.http.root().clone();
         url.set_path(&format!("{}/{}/{path}", url.path().trim_end_matches('/'), self.reference.repository));
         // A host that serves several registries tells them apart by this.

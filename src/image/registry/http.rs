@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, LOCATION, PROXY_AUTHORIZATION, RETRY_AFTER, USER_AGENT};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, LOCATION, PROXY_AUTHORIZATION, USER_AGENT};
 use hyper::header::{HeaderMap, HeaderValue};
 use hyper::{Method, StatusCode, Uri};
 use hyper_util::client::legacy::{self, Client};
@@ -18,20 +18,22 @@ use url::{Position, Url};
 
 use super::connect::{ConnectError, Connector, Network};
 use super::hosts::{Host, authority};
+use super::rate_limits::{LONGEST_WAIT, retry_after};
 use super::tls;
 use crate::base::error::{Error, Kind, Result};
 use crate::base::retry::{Backoff, jittered};
 use crate::base::text::excerpt;
 use crate::format_err;
 
-/// For one blob. Only HTTP/1.1 is spoken, so each request has a TCP connection and a window of its own.
-pub const MOST_CONNECTIONS: usize = 16;
+const MOST_IDLE_CONNECTIONS: usize = 16;
+/// A pull that joins a prefetch must not wait long for one that has stalled.
+const PREFETCH_STALL_TIMEOUT: Duration = Duration::from_secs(3);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most that is read from a connection at once, and so also the limit on an answer's headers.
 const READ_BUFFER: usize = 256 << 10;
 const MOST_REDIRECTS: usize = 10;
 const MOST_RETRIES: u32 = 4;
-const BACKOFF: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30) };
+const BACKOFF: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(2) };
 
 pub struct Failure {
     pub error: Error,
@@ -55,20 +57,20 @@ impl From<Error> for Failure {
     }
 }
 
-#[derive(Default)]
 pub struct Retries {
     count: u32,
+    most: u32,
 }
 
 impl Retries {
     /// Waits until the next try is due, or gives the failure back as final.
     pub async fn wait(&mut self, Failure { error, retry }: Failure) -> Result<()> {
         let Some(asked) = retry else { return Err(error) };
-        if self.count == MOST_RETRIES {
-            return Err(error.within(format_args!("gave up after {} tries", MOST_RETRIES + 1)));
+        if self.count == self.most {
+            return Err(error.within(format_args!("gave up after {} tries", self.most + 1)));
         }
         self.count += 1;
-        let pause = jittered(asked.clamp(BACKOFF.pause(self.count), BACKOFF.longest));
+        let pause = asked.max(jittered(BACKOFF.pause(self.count)));
         tracing::info!("trying again in {:.2}s: {error}", pause.as_secs_f64());
         tokio::time::sleep(pause).await;
         Ok(())
@@ -119,10 +121,12 @@ fn is_same_server(meant: &Url, other: &Url) -> bool {
     meant.origin() == other.origin() || is_upgrade
 }
 
-/// Lives for one pull, so an idle daemon holds no connection.
+/// Lives for one pull, so an idle daemon holds no connection. It speaks only HTTP/1.1, so each request has a TCP
+/// connection and a window of its own.
 pub struct Http {
     pub host: Arc<Host>,
-    network: Arc<Network>,
+    pub is_prefetch: bool,
+    pub(super) network: Arc<Network>,
     client: Client<Connector, Full<Bytes>>,
     stall_timeout: Duration,
     has_answered: AtomicBool,
@@ -132,16 +136,26 @@ pub struct Http {
 
 impl Http {
     /// A timeout of zero is none.
-    pub fn new(host: Host, network: Arc<Network>, stall_timeout: Duration) -> Self {
+    pub fn new(host: Host, network: Arc<Network>, stall_timeout: Duration, is_prefetch: bool) -> Self {
         let host = Arc::new(host);
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(MOST_CONNECTIONS)
+            .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
             .http1_max_buf_size(READ_BUFFER)
             .build(Connector::new(network.clone(), host.clone()));
         let stall_timeout = if stall_timeout.is_zero() { Duration::MAX } else { stall_timeout };
-        Self { host, network, client, stall_timeout, has_answered: false.into(), is_plain: false.into() }
+        let stall_timeout = if is_prefetch { stall_timeout.min(PREFETCH_STALL_TIMEOUT) } else { stall_timeout };
+        Self { host, is_prefetch, network, client, stall_timeout, has_answered: false.into(), is_plain: false.into() }
+    }
+
+    /// A prefetch leaves every retry to the pull that follows it.
+    pub fn retries(&self) -> Retries {
+        Retries { count: 0, most: if self.is_prefetch { 0 } else { MOST_RETRIES } }
+    }
+
+    pub fn is_rate_limited(&self) -> bool {
+        self.network.rate_limits.has_refused_lately(self.root())
     }
 
     /// The root of the API.
@@ -158,7 +172,13 @@ impl Http {
     pub async fn send(&self, request: &Request) -> Result<Response, Failure> {
         let mut url = request.url.clone();
         for _ in 0..=MOST_REDIRECTS {
+            let limits = &self.network.rate_limits;
+            if self.is_prefetch && limits.has_refused_lately(&url) {
+                return Err(format_err!(Unavailable, "{} limits its requests", authority(&url)).into());
+            }
+            limits.wait(&url).await;
             let response = self.send_to(url, request).await?;
+            self.note_rate_limit(&response);
             let location = response.headers.get(LOCATION).filter(|_| response.status.is_redirection());
             let Some(location) = location else { return Ok(response) };
             let target = response.url.join(&String::from_utf8_lossy(location.as_bytes())).ok();
@@ -167,6 +187,15 @@ impl Http {
                 .ok_or_else(|| format_err!(Invalid, "redirected to something that is not an http or https URL"))?;
         }
         Err(format_err!(Invalid, "more than {MOST_REDIRECTS} redirects").into())
+    }
+
+    fn note_rate_limit(&self, Response { url, status, headers, .. }: &Response) {
+        let asked = retry_after(headers).filter(|_| may_pass(*status));
+        if asked.is_some() || *status == StatusCode::TOO_MANY_REQUESTS {
+            // A prefetch may have met the limit for callers with no login, which must hold up no pull.
+            let pause = asked.filter(|asked| *asked <= LONGEST_WAIT && !self.is_prefetch);
+            self.network.rate_limits.hold(url, pause.unwrap_or_default());
+        }
     }
 
     async fn send_to(&self, mut url: Url, request: &Request) -> Result<Response, Failure> {
@@ -308,17 +337,21 @@ pub fn too_large(limit: u64) -> Error {
 /// What a status other than success means.
 pub fn refusal(response: &Response) -> Option<Failure> {
     let status = response.status;
-    let asked = response.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    let asked = retry_after(&response.headers).unwrap_or_default();
     Some(match status {
         _ if status.is_success() => return None,
         StatusCode::NOT_FOUND | StatusCode::GONE => format_err!(NotFound, "not found ({status})").into(),
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => format_err!(Denied, "access refused ({status})").into(),
-        _ if status.is_server_error() || matches!(status.as_u16(), 408 | 429) => Failure {
-            error: format_err!(Unavailable, "{status}"),
-            retry: Some(Duration::from_secs(asked.unwrap_or(0))),
-        },
+        _ if may_pass(status) && asked > LONGEST_WAIT => {
+            format_err!(Unavailable, "{status}, and it asks for a pause of {}s", asked.as_secs()).into()
+        }
+        _ if may_pass(status) => Failure { error: format_err!(Unavailable, "{status}"), retry: Some(asked) },
         _ => format_err!(Precondition, "unexpected answer {status}").into(),
     })
+}
+
+fn may_pass(status: StatusCode) -> bool {
+    (status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED) || matches!(status.as_u16(), 408 | 429)
 }
 
 fn connect_error(problem: &legacy::Error) -> Option<&ConnectError> {

@@ -25,6 +25,7 @@ pub use self::unfinished::{Claim, PullStatus, Running};
 use super::Image;
 use super::digest::{Digest, is_hex};
 use super::pin::Pin;
+use super::priority::Priority;
 use super::reference::Reference;
 use super::registry::Network;
 use super::single_flight::SingleFlight;
@@ -43,6 +44,8 @@ pub struct Settings {
     pub root: PathBuf,
     pub registry_config_dirs: Vec<PathBuf>,
     pub stall_timeout: Duration,
+    /// For one layer.
+    pub connections: usize,
     pub retention: Retention,
     pub pins: Vec<Pin>,
 }
@@ -53,6 +56,7 @@ pub struct Store {
     pub(super) network: Arc<Network>,
     /// Layers on their way, by blob and diff id.
     pub(super) downloads: SingleFlight<(Origin, Digest), Result<bool>>,
+    pub(super) priority: Priority,
     dir: PathBuf,
     pull_stopped: Notify,
     /// Never held across I/O.
@@ -96,6 +100,7 @@ impl Store {
             network: Arc::new(Network::new(workers.clone())),
             workers,
             downloads: SingleFlight::default(),
+            priority: Priority::default(),
             pull_stopped: Notify::new(),
             state: Mutex::default(),
             writer: Mutex::default(),

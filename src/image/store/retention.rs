@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::unfinished::{PullEntry, PullStatus};
 use super::{Store, StoreState};
 use crate::base::error::Result;
+use crate::ensure;
 use crate::image::workers::FILES;
 
 /// kubelet looks at the disk every ten seconds, and this must come first.
@@ -45,6 +46,22 @@ impl Store {
         }
     }
 
+    /// A prefetch takes only room that it may keep, counting what all running pulls have still to fetch. Blocks.
+    pub(in crate::image) fn ensure_room_for_prefetch(&self) -> Result<()> {
+        let Retention { time, bytes, .. } = self.settings.retention;
+        let (mut needed, mut kept) = (0u64, 0u64);
+        for pull in self.pulls() {
+            let to_come = if pull.is_running { pull.missing_bytes().saturating_mul(DISK_BYTES_PER_BYTE) } else { 0 };
+            needed = needed.saturating_add(to_come);
+            if pull.is_prefetch || !pull.is_running {
+                kept = kept.saturating_add(pull.disk_bytes).saturating_add(to_come);
+            }
+        }
+        let has_room = !time.is_zero() && kept < bytes && !self.is_disk_short(needed);
+        ensure!(has_room, Exhausted, "the limits on what stopped pulls keep leave no room for it");
+        Ok(())
+    }
+
     /// Frees what all stopped pulls keep, and returns them.
     pub async fn discard_stopped_pulls(self: &Arc<Self>) -> Result<Vec<PullStatus>> {
         let mut stopped = self.pulls();
@@ -65,7 +82,8 @@ impl Store {
     fn trim(self: &Arc<Self>, keep_nothing: bool) -> bool {
         let retention = self.settings.retention;
         let mut state = self.state();
-        let excess = state.excess_pulls(if keep_nothing { Retention { bytes: 0, ..retention } } else { retention });
+        let excess =
+            state.excess_pulls(if keep_nothing { Retention { time: Duration::ZERO, ..retention } } else { retention });
         let has_excess = !excess.is_empty();
         for path in excess {
             let files = state.take_pull(path);
@@ -92,7 +110,8 @@ impl StoreState {
             let own: HashSet<_> = self.kept_by(entry).filter(|(part, _)| !kept.contains(part)).collect();
             let bytes: u64 = own.iter().map(|(_, bytes)| bytes).sum();
             if entry.callers == 0 {
-                if bytes == 0 || bytes > room || entry.since.elapsed() >= retention.time {
+                let keeps_manifest = entry.prefetch.is_some() && matches!(self.find(&entry.record.name), Ok(None));
+                if (bytes == 0 && !keeps_manifest) || bytes > room || entry.since.elapsed() >= retention.time {
                     excess.push(path.clone());
                     continue;
                 }

@@ -19,6 +19,7 @@ use crate::image::digest::Digest;
 use crate::image::download::Download;
 use crate::image::rate::Rate;
 use crate::image::reference::Reference;
+use crate::image::registry::SharedDocument;
 use crate::image::workers::FILES;
 
 #[derive(Default)]
@@ -45,12 +46,17 @@ pub(super) struct PullEntry {
     pub callers: usize,
     /// When it began or stopped.
     pub since: Instant,
+    /// Present while nobody has asked for it. It keeps the manifest and the config for the pull that will follow.
+    pub prefetch: Option<Prefetch>,
 }
+
+pub type Prefetch = Vec<Arc<SharedDocument>>;
 
 /// How far a pull has come.
 pub struct PullStatus {
     pub name: String,
     pub is_running: bool,
+    pub is_prefetch: bool,
     /// Since it began, or since it stopped.
     pub age: Duration,
     /// Zero while the manifest is being fetched.
@@ -65,9 +71,13 @@ pub struct PullStatus {
 }
 
 impl PullStatus {
+    pub fn missing_bytes(&self) -> u64 {
+        self.total_bytes - self.arrived_bytes
+    }
+
     /// At the present rate, and without the unpacking that is left.
     pub fn time_left(&self) -> Option<Duration> {
-        let missing = Some(self.total_bytes - self.arrived_bytes).filter(|&missing| missing > 0)?;
+        let missing = Some(self.missing_bytes()).filter(|&missing| missing > 0)?;
         Duration::try_from_secs_f64(missing as f64 / self.bytes_per_second as f64).ok()
     }
 }
@@ -100,25 +110,33 @@ fn download_key(registry: &str, layer: &PulledLayer) -> String {
 
 impl Store {
     /// Lists a pull in memory only, for as long as it has no manifest.
-    pub(in crate::image) fn list_pull(self: &Arc<Self>, record: PullRecord) -> Running {
-        self.join_or_add(record).0
+    pub(in crate::image) fn list_pull(self: &Arc<Self>, record: PullRecord, is_prefetch: bool) -> Running {
+        self.join_or_add(record, is_prefetch.then(Vec::new)).0
     }
 
     /// Joins or resumes the same pull, or records a new one. Blocks.
-    pub(in crate::image) fn begin_pull(self: &Arc<Self>, record: PullRecord) -> Result<Running> {
+    pub(in crate::image) fn begin_pull(
+        self: &Arc<Self>,
+        record: PullRecord,
+        prefetch: Option<Prefetch>,
+    ) -> Result<Running> {
         let encoded = records::encode(&record)?;
-        let (running, is_new) = self.join_or_add(record);
-        if let Some(status) = running.status() {
-            self.make_room(status.total_bytes - status.arrived_bytes);
+        let is_prefetch = prefetch.is_some();
+        let (running, is_new) = self.join_or_add(record, prefetch);
+        if let Some(status) = running.status().filter(|_| !is_prefetch) {
+            self.make_room(status.missing_bytes());
         }
         if is_new {
             // Not synced: a record that a power cut damages costs only a download.
             std::fs::write(&running.path, encoded).context("recording the pull")?;
         }
+        if is_prefetch {
+            self.ensure_room_for_prefetch()?;
+        }
         Ok(running)
     }
 
-    fn join_or_add(self: &Arc<Self>, record: PullRecord) -> (Running, bool) {
+    fn join_or_add(self: &Arc<Self>, record: PullRecord, prefetch: Option<Prefetch>) -> (Running, bool) {
         let mut state = self.state();
         let same = state.pulls.entries.iter().find(|(_, entry)| entry.record == record).map(|(path, _)| path.clone());
         let is_new = same.is_none();
@@ -128,6 +146,9 @@ impl Store {
         }
         if let Some(entry) = state.pulls.entries.get_mut(&path) {
             entry.since = if entry.callers == 0 { Instant::now() } else { entry.since };
+            if entry.callers == 0 || prefetch.is_none() {
+                entry.prefetch = prefetch;
+            }
             entry.callers += 1;
         }
         (Running { store: self.clone(), path }, is_new)
@@ -197,7 +218,9 @@ impl StoreState {
             shared.download.clone()
         };
         let downloads = record.layers.iter().map(share).collect();
-        self.pulls.entries.insert(path, PullEntry { record, downloads, callers: 0, since: Instant::now() });
+        self.pulls
+            .entries
+            .insert(path, PullEntry { record, downloads, callers: 0, since: Instant::now(), prefetch: None });
     }
 
     /// Forgets a pull, and returns the paths that the caller must have removed.
@@ -227,6 +250,7 @@ impl StoreState {
         let mut status = PullStatus {
             name: entry.record.name.clone(),
             is_running: entry.callers > 0,
+            is_prefetch: entry.prefetch.is_some(),
             age: entry.since.elapsed(),
             layers: entry.downloads.len(),
             finished_layers: 0,
