@@ -48,6 +48,7 @@ const STATIC_LIBRARIES: [(&str, &str); 5] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     link_monitor_statically()?;
+    generate_nri()?;
     generate_grpc()
 }
 
@@ -63,6 +64,17 @@ fn link_monitor_statically() -> Result<(), Box<dyn Error>> {
     println!("cargo:rustc-link-arg-bin=belay-monitor=-static-pie");
     println!("cargo:rustc-link-arg-bin=belay-monitor=-L{}", scripts.display());
     Ok(())
+}
+
+/// As JSON, NRI's messages have the OCI spec's keys.
+fn generate_nri() -> Result<(), Box<dyn Error>> {
+    let derive = r#"#[derive(serde::Serialize, serde::Deserialize)] #[serde(default, rename_all = "camelCase")]"#;
+    let builder = tonic_prost_build::configure()
+        .btree_map(".")
+        .message_attribute(".", derive)
+        .field_attribute("LinuxMemory.kernel_tcp", r#"#[serde(rename = "kernelTCP")]"#)
+        .field_attribute("LinuxMemory.disable_oom_killer", r#"#[serde(rename = "disableOOMKiller")]"#);
+    Ok(builder.compile_fds(protox::compile(["nri/api.proto"], ["proto"])?)?)
 }
 
 fn generate_grpc() -> Result<(), Box<dyn Error>> {

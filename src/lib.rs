@@ -18,6 +18,8 @@ mod container;
 
 mod node;
 
+mod nri;
+
 mod image;
 
 mod network;
@@ -64,6 +66,7 @@ pub mod testing {
         pub use crate::image::parsers::*;
         pub use crate::network::config::{Network, type_of};
         pub use crate::network::result::{addresses as cni_addresses, parse as cni_result};
+        pub use crate::nri::frames::{Decoder as NriDecoder, Message as NriMessage};
         pub use crate::stream::spdy::{Decoder, Frame};
     }
 

@@ -15,6 +15,7 @@ use crate::host::cgroup::Driver;
 use crate::image::{Pin, Retention};
 use crate::kube::{Access, Kubeconfig};
 use crate::node::{HandlerSetting, KeyPattern, PodDefaults, Rlimit, SpecSettings};
+use crate::nri;
 
 const AUTO: &str = "auto";
 
@@ -125,6 +126,24 @@ pub struct Config {
     /// CRI-O's socket, where cadvisor asks for names and where kubeadm and crictl look for a runtime; an empty value means off
     #[arg(long, value_name = "PATH", value_parser = path_or_off, default_value = "/var/run/crio/crio.sock")]
     cadvisor_socket: PathBuf,
+    /// Where NRI plugins connect; an empty value means off
+    #[arg(long, value_name = "PATH", value_parser = path_or_off, default_value = "/var/run/nri/nri.sock")]
+    nri_socket: PathBuf,
+    /// How long an NRI plugin may take to register, once it has connected
+    #[arg(long, value_name = "SECS", value_parser = some_seconds, default_value = "5")]
+    nri_registration_timeout: Duration,
+    /// How long an NRI plugin may take to answer before it is dropped
+    #[arg(long, value_name = "SECS", value_parser = some_seconds, default_value = "2")]
+    nri_request_timeout: Duration,
+    /// An NRI plugin without which no container is created; takes several
+    #[arg(long, value_name = "NAME")]
+    nri_required_plugin: Vec<String>,
+    /// An annotation that, set to true, lets a pod start without its required NRI plugins
+    #[arg(long, value_name = "KEY")]
+    nri_tolerate_missing_annotation: Option<String>,
+    /// What no NRI plugin may change: hooks, sysctls, default-seccomp, unconfined-seccomp or custom-seccomp; takes several
+    #[arg(long, value_name = "KIND", hide_possible_values = true)]
+    nri_reject: Vec<nri::Restricted>,
     /// Where exec, attach and port-forward are served; port 0 means any free one
     #[arg(long, value_name = "IP:PORT", value_parser = address, default_value = "127.0.0.1:0")]
     pub stream_address: SocketAddr,
@@ -166,6 +185,17 @@ impl Config {
             device_ownership_from_security_context: self.device_ownership_from_security_context,
             unset_seccomp_profile: self.unset_seccomp_profile.clone(),
             longest_log_line: self.max_container_log_line_size,
+        }
+    }
+
+    pub fn nri(&self) -> nri::Settings {
+        nri::Settings {
+            socket: Some(self.nri_socket.clone()).filter(|path| *path != *""),
+            registration_timeout: self.nri_registration_timeout,
+            request_timeout: self.nri_request_timeout,
+            required_plugins: self.nri_required_plugin.clone(),
+            tolerate_missing_annotation: self.nri_tolerate_missing_annotation.clone(),
+            reject: self.nri_reject.clone(),
         }
     }
 

@@ -51,6 +51,7 @@ pub async fn explain(socket: &Path, pod: String, output: &Output) -> Result<()> 
                 &["CONTAINER", "ID", "STATE", "ATTEMPT", "LAST EXIT"],
                 explanation.containers.iter().map(container_row),
             )
+            .table(&["CONTAINER", "NRI PLUGIN", "CHANGED"], explanation.containers.iter().flat_map(nri_rows))
             .table(&["STARTED", "TOOK", "STEP", "OUTCOME"], explanation.timeline.iter().map(entry))
     })
 }
@@ -70,6 +71,11 @@ fn container_row(container: &ContainerSummary) -> Vec<Cell> {
     });
     let ContainerSummary { name, id, attempt, state, .. } = container;
     vec![plain(name), plain(short(id)), plain(state), plain(attempt.to_string()), last_exit]
+}
+
+fn nri_rows(container: &ContainerSummary) -> impl Iterator<Item = Vec<Cell>> {
+    let changes = container.nri_changes.iter();
+    changes.map(|one| vec![plain(&container.name), plain(&one.plugin), plain(one.changed.join(", "))])
 }
 
 pub fn facts(explanation: &Explanation) -> Page {

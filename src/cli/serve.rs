@@ -22,6 +22,7 @@ use crate::host::selinux::Selinux;
 use crate::host::{self, blocking, fs, socket};
 use crate::network::Cni;
 use crate::node::{Handlers, Node, OciRuntime};
+use crate::nri::Nri;
 use crate::pod::Pods;
 use crate::{cri, ensure, image, kube, monitor, stream};
 
@@ -71,7 +72,8 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
         config.cni_del_timeout,
         del_hold,
     );
-    let pods = Pods::new(prepare_node(&config, cni.clone())?);
+    let (nri, nri_outputs) = Nri::new(config.nri());
+    let pods = Pods::new(prepare_node(&config, cni.clone(), nri.clone())?);
     // Not fatal: running pods need no bus, and each later call connects afresh.
     if let Err(error) = pods.node.cgroups.check_system_bus().await {
         warn!("{error}");
@@ -101,6 +103,8 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
         events: kube::Events::start(config.api_access()),
         prefetches: Arc::new(cri::Prefetches::new(pod_images)),
     };
+    tokio::spawn(service.clone().act_for_nri_plugins(nri_outputs));
+    let nri_server = tokio::spawn(nri.serve(pods.exiting.clone()));
     doctor::kubelet::log_at_start(&config);
     let listener = tokio::net::UnixListener::from_std(socket::listen(&config.socket)?)?;
     let mut server = tokio::spawn(service.serve(listener, its_clients, as_toml));
@@ -119,11 +123,12 @@ async fn run(config: Config, as_toml: String) -> Result<()> {
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     tokio::join!(pods.shut_down(SHUTDOWN_TIMEOUT), streams.shut_down());
     let _ = tokio::time::timeout(LAST_ANSWERS, server).await;
+    let _ = nri_server.await;
     crio_socket.close().await;
     fs::remove_file(&config.socket)
 }
 
-fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
+fn prepare_node(config: &Config, cni: Arc<Cni>, nri: Arc<Nri>) -> Result<Node> {
     Layout { root: config.root.clone(), state: config.state.clone() }.prepare()?;
     // runc refuses a root filesystem whose path has a symlink, as /var/run is.
     let resolve = |dir: &Path| dir.canonicalize().context(dir.display());
@@ -157,6 +162,7 @@ fn prepare_node(config: &Config, cni: Arc<Cni>) -> Result<Node> {
         boot_id: host::boot_id()?,
         daemon_id: DaemonId::new(&host::machine_id(), &layout.root),
         cni,
+        nri,
         cgroups,
         parent_claims: Default::default(),
         layout,

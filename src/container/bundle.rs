@@ -40,13 +40,13 @@ impl Container {
         rootfs.replace_links_at_kernel_directories(plan.pod.root)
     }
 
-    /// Returns the container's user, and the copy that has yet to fill its volumes.
+    /// Also returns the container's user, and the copy that has yet to fill its volumes.
     pub(super) fn write_spec(
         &self,
         plan: &Plan,
         mount_sources: &[PathBuf],
         cdi: &Edits,
-    ) -> Result<(LinuxContainerUser, Option<VolumeCopy>)> {
+    ) -> Result<(spec::Draft, LinuxContainerUser, Option<VolumeCopy>)> {
         let bundle = self.bundle();
         let features = self.record.runtime.kernel.features();
         if let Some((_, target)) = plan.pid_target
@@ -61,15 +61,22 @@ impl Container {
             );
         }
         let cgroup = features.container_cgroups.then(|| self.record.cgroup.oci_path(&self.id));
-        let spec::Built { spec, user, volumes, shared_copies } =
-            spec::build(&self.node, plan, mount_sources, cdi, &bundle, cgroup)?;
-        save_spec(&bundle, &spec)?;
-        if !shared_copies.is_empty() {
-            fs::write_for(&bundle.join(SHARED_COPIES_FILE), serde_json::to_vec(&shared_copies)?, 0o600, None)?;
-        }
+        let spec::Built { draft, user, volumes } = spec::build(&self.node, plan, mount_sources, cdi, &bundle, cgroup)?;
+        self.save_draft(plan, draft.clone())?;
         fs::write_for(&bundle.join(CRI_CONFIG_FILE), serde_json::to_vec(&plan.config)?, 0o600, None)?;
         let copy = (!volumes.is_empty()).then(|| self.make_volumes(plan, &user, volumes)).transpose()?;
-        Ok((user, copy))
+        Ok((draft, user, copy))
+    }
+
+    pub(super) fn save_draft(&self, plan: &Plan, draft: spec::Draft) -> Result<()> {
+        let bundle = self.bundle();
+        let (spec, shared_copies) = draft.finish(&self.node, plan, &bundle)?;
+        save_spec(&bundle, &spec)?;
+        let file = bundle.join(SHARED_COPIES_FILE);
+        match shared_copies.is_empty() {
+            true => fs::remove_file(&file),
+            false => fs::write_for(&file, serde_json::to_vec(&shared_copies)?, 0o600, None),
+        }
     }
 
     /// The request's config and the OCI spec, for as long as there is a bundle.

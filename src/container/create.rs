@@ -10,6 +10,7 @@ use crate::base::failpoint;
 use crate::host::quota::REMOVALS;
 use crate::host::{blocking, fs, mount};
 use crate::monitor::progress::Progress;
+use crate::nri::Event;
 
 impl ContainerResources {
     pub(super) async fn write_record(&mut self) -> Result<()> {
@@ -40,7 +41,7 @@ impl ContainerResources {
 
     pub(super) async fn remove_bundle(&mut self) -> Result<()> {
         // An unfinished copy has files of the root filesystem open.
-        self.volumes = None;
+        (self.draft, self.volumes) = (None, None);
         self.container.blocking(|container| mount::remove_dir(&container.bundle())).await
     }
 
@@ -57,8 +58,9 @@ impl ContainerResources {
         let plan = self.plan()?;
         let sources = self.mount_sources.clone();
         let cdi = self.cdi.take().unwrap_or_default();
-        let (user, volumes) =
+        let (draft, user, volumes) =
             self.container.blocking(move |container| container.write_spec(&plan, &sources, &cdi)).await?;
+        self.draft = Some(Box::new(draft));
         self.user = Some(user);
         self.volumes = volumes.map(Box::new);
         Ok(())
@@ -89,6 +91,7 @@ impl ContainerResources {
             container.file().append(&user)?;
             container.file().set_progress(&Progress::Created).map(drop)
         });
-        commit.await
+        commit.await?;
+        self.container.notify_plugins_within_step(Event::PostCreateContainer).await
     }
 }

@@ -10,7 +10,7 @@ use tracing::Span;
 
 use super::meters::Meters;
 use super::post_start::PostStart;
-use super::record::Record;
+use super::record::{ByPlugins, Record};
 use crate::base::api::{LinuxContainerResources, LinuxContainerUser};
 use crate::base::error::{Error, Kind, Result};
 use crate::base::failpoint;
@@ -54,6 +54,9 @@ pub struct Status {
     pub message: String,
     pub user: Option<LinuxContainerUser>,
     pub resources: Option<Box<LinuxContainerResources>>,
+    pub by_plugins: Option<Box<ByPlugins>>,
+    /// Its first process and the time of its start, as soon as each is known. NRI plugins learn them before CRI does.
+    pub(super) launch: (i32, i64),
 }
 
 impl Container {

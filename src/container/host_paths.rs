@@ -27,14 +27,19 @@ impl ContainerResources {
         self.plan.as_ref().is_some_and(|plan| !cdi::requested(&plan.config).is_empty())
     }
 
-    /// The specs are read afresh, since they come and go with their devices.
     pub(super) async fn look_up_cdi_devices(&mut self) -> Result<()> {
-        let names = cdi::requested(&self.plan()?.config);
+        self.cdi = Some(Box::new(self.read_cdi_specs(cdi::requested(&self.plan()?.config)).await?));
+        Ok(())
+    }
+
+    /// The specs are read afresh, since they come and go with their devices.
+    pub(super) async fn read_cdi_specs(&self, names: Vec<String>) -> Result<cdi::Edits> {
+        if names.is_empty() {
+            return Ok(cdi::Edits::default());
+        }
         let dirs = self.container.node.cdi_spec_dirs.clone();
         let first = dirs.first().cloned().unwrap_or_default();
-        let edits = self.until_stopped(on_own_thread(first, move |_| cdi::Registry::read(&dirs).edits_for(&names)));
-        self.cdi = Some(Box::new(edits.await?));
-        Ok(())
+        self.until_stopped(on_own_thread(first, move |_| cdi::Registry::read(&dirs).edits_for(&names))).await
     }
 
     pub(super) async fn look_up_host_paths(&mut self) -> Result<()> {
@@ -63,14 +68,19 @@ impl ContainerResources {
             // What is wrong with these is reported when they are read.
             self.look_up(path, |path| Ok(path.exists())).await?;
         }
-        for path in self.cdi.iter().flat_map(|edits| edits.host_paths()) {
+        let Some(edits) = &self.cdi else { return Ok(()) };
+        self.look_up_paths_of(edits).await
+    }
+
+    pub(super) async fn look_up_paths_of(&self, edits: &cdi::Edits) -> Result<()> {
+        for path in edits.host_paths() {
             let exists = self.look_up(path, |path| Ok(path.exists())).await?;
             ensure!(exists, Precondition, "CDI: a device's spec names {path:?}, which is not on the node");
         }
         Ok(())
     }
 
-    async fn look_up<T: Send + 'static>(&self, path: &str, work: fn(&Path) -> Result<T>) -> Result<T> {
+    pub(super) async fn look_up<T: Send + 'static>(&self, path: &str, work: fn(&Path) -> Result<T>) -> Result<T> {
         self.container.timeline.begin_part(format!("the look-up of the host path {path:.300?}"));
         self.until_stopped(failpoint::around(
             "container.host-path",

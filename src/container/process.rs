@@ -20,6 +20,7 @@ use crate::host::{blocking, now};
 use crate::monitor::client::Monitor;
 use crate::monitor::progress::{Ending, Exit, Progress, Run};
 use crate::monitor::protocol::{ContainerJob, Job, Report};
+use crate::nri::Event;
 use crate::{bail, ensure};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -63,18 +64,17 @@ impl ContainerResources {
     }
 
     pub(super) async fn start_process(&mut self) -> Result<()> {
-        match self.launch_monitor().await {
-            Ok(run) => self.unwatched = Some(run),
-            Err(error) => return Err(self.name_the_command(error).await),
-        }
+        let run = self.launch_monitor().await?;
+        self.unwatched = Some(run);
+        self.status.send_modify(|status| status.launch = (run.process.0, run.started_at));
         if let Err(error) = self.container.tell_systemd_of_cpuset().await {
             warn!("a reload of systemd may undo the container's set of CPUs: {error}");
         }
-        Ok(())
+        self.container.notify_plugins_within_step(Event::PostStartContainer).await
     }
 
     async fn launch_monitor(&mut self) -> Result<Run> {
-        let Container { id, record, node, token, .. } = &*self.container;
+        let Container { id, record, node, .. } = &*self.container;
         let job = Job::Container(ContainerJob {
             id: id.clone(),
             runtime: record.runtime.clone(),
@@ -85,26 +85,44 @@ impl ContainerResources {
             cgroup: self.container.cgroup_dir(),
             oom_counter: node.cgroups.oom_counter(&self.container.limited_cgroup()),
             longest_log_line: Some(node.defaults.longest_log_line),
+            pauses_before_start: node.nri.has_subscriber(Event::StartContainer),
         });
         let monitor = Monitor::launch(&node.monitor, id, &self.container.helper_cgroup(), job, &[]).await?;
-        // A start that is nearly done is let finish, so that the container gets a true exit code.
-        let stopped = async {
-            token.cancelled().await;
-            sleep(GRACE).await;
-        };
-        let (report, _) = tokio::select! {
-            biased;
-            report = monitor.report() => report?,
-            () = stopped => return Err(self.container.stopped_while_starting()),
-            () = sleep(START_TIMEOUT) => bail!(TimedOut, "the OCI runtime did not start it within {START_TIMEOUT:?}"),
-        };
+        let mut report = self.next_report(&monitor).await?;
+        if let Report::Created(pid) = report {
+            self.status.send_modify(|status| status.launch = (pid, 0));
+            if let Some(round) = self.container.nri_round(Event::StartContainer) {
+                Box::pin(round.ask()).await?;
+                self.container.timeline.begin_part("the OCI runtime's start");
+            }
+            monitor.go_on().await?;
+            report = self.next_report(&monitor).await?;
+        }
         let Report::Running(run) = report else { bail!(Other, "the monitor sent a report out of turn") };
         monitor.detach();
         Ok(run)
     }
 
+    async fn next_report(&self, monitor: &Monitor) -> Result<Report> {
+        // A start that is nearly done is let finish, so that the container gets a true exit code.
+        let stopped = async {
+            self.container.token.cancelled().await;
+            sleep(GRACE).await;
+        };
+        let report = tokio::select! {
+            biased;
+            report = monitor.report() => report,
+            () = stopped => return Err(self.container.stopped_while_starting()),
+            () = sleep(START_TIMEOUT) => bail!(TimedOut, "the OCI runtime did not start it within {START_TIMEOUT:?}"),
+        };
+        match report {
+            Ok((report, _)) => Ok(report),
+            Err(error) => Err(self.name_the_command(error).await),
+        }
+    }
+
     /// crun says why it cannot run a command, but not always which.
-    async fn name_the_command(&mut self, error: Error) -> Error {
+    async fn name_the_command(&self, error: Error) -> Error {
         let process = self.container.blocking(|container| load_process(&container.bundle())).await.ok();
         match process.as_ref().and_then(|process| process.args().as_ref()?.first()) {
             Some(command) if error.kind == Kind::Other => error.within(format_args!("starting {command:?}")),

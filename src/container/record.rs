@@ -9,6 +9,7 @@ use crate::base::api::{ContainerMetadata, ImageSpec, LinuxContainerResources, Li
 use crate::base::id::Id;
 use crate::host::cgroup::ContainerCgroup;
 use crate::monitor::protocol::{Runtime, Stdio};
+use crate::nri;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -50,6 +51,15 @@ pub enum Note {
     User(LinuxContainerUser),
     Resources(Box<LinuxContainerResources>),
     Message(String),
+    ByPlugins(Box<ByPlugins>),
+}
+
+/// What NRI plugins have done to a container.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ByPlugins {
+    pub changes: nri::Changes,
+    /// The limits that CRI has no field for, in the OCI spec's form.
+    pub other_limits: nri::api::LinuxResources,
 }
 
 impl Record {

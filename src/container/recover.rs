@@ -128,7 +128,7 @@ impl ContainerResources {
             Progress::Launched | Progress::Running(_) => self.end_without_monitor(bundle_survived),
             Progress::Created | Progress::Exited(_) if self.is_torn_down() => {
                 container.move_exit_to_record_later();
-                Machine::recover(Step::Layer, Goal::Stop)
+                Machine::recover(Step::NriListing, Goal::Stop)
             }
             Progress::Created | Progress::Exited(_) => Machine::recover(Step::Process, Goal::Stop),
         }

@@ -2,43 +2,119 @@
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use oci_spec::runtime::{LinuxResources, Spec};
 use tracing::{info, warn};
 
 use super::bundle::{load_spec, save_spec};
-use super::handle::Container;
-use super::record::Note;
+use super::handle::{Container, Status};
+use super::record::{ByPlugins, Note};
 use super::resources::ContainerResources;
 use super::spec::{resources, scope};
 use crate::base::api::LinuxContainerResources;
 use crate::base::error::{Context, Result};
 use crate::base::failpoint;
-use crate::host::cgroup::Driver;
+use crate::host::cgroup::{Cgroups, Driver};
 use crate::host::subprocess::Subprocess;
 use crate::monitor::progress::Progress;
+use crate::nri::api::convert;
+use crate::nri::{self, Event, Update};
+
+#[derive(Clone)]
+pub enum Resize {
+    /// What it leaves at zero stays as it is.
+    Asked(LinuxContainerResources),
+    /// Other plugins are not told of it.
+    ByPlugin(Update),
+}
+
+/// All of a container's limits.
+#[derive(Clone, PartialEq)]
+pub(super) struct Limits {
+    pub cri: LinuxContainerResources,
+    pub by_plugins: ByPlugins,
+}
+
+impl Limits {
+    pub fn of(status: &Status) -> Self {
+        let Status { resources, by_plugins, .. } = status.clone();
+        Self { cri: *resources.unwrap_or_default(), by_plugins: *by_plugins.unwrap_or_default() }
+    }
+
+    /// The rules for devices are not limits, and stay in the spec.
+    pub fn overlay(&mut self, change: nri::api::LinuxResources) {
+        let (cri, mut others) = change.split();
+        others.devices.clear();
+        self.cri = merge(&self.cri, cri);
+        self.by_plugins.other_limits.overlay(others);
+    }
+
+    fn update(&mut self, Update { plugin, resources, .. }: Update) {
+        self.by_plugins.changes.entry(plugin).or_default().extend(resources.names());
+        self.overlay(resources);
+    }
+
+    pub fn to_oci(&self, cgroups: &Cgroups) -> Result<LinuxResources> {
+        let limits = resources::limits(&self.cri, cgroups)?;
+        if self.by_plugins.other_limits == Default::default() {
+            return Ok(limits);
+        }
+        let mut all: nri::api::LinuxResources = convert(&limits)?;
+        all.overlay(self.by_plugins.other_limits.clone());
+        convert(&all)
+    }
+}
 
 impl ContainerResources {
-    /// What `change` leaves at zero stays as it is.
-    pub async fn resize(&mut self, change: LinuxContainerResources) -> Result<()> {
+    pub async fn resize(&mut self, resize: Resize) -> Result<()> {
         let container = self.container.clone();
-        let current = container.status().resources.unwrap_or_default();
-        let merged = Box::new(merge(&current, change));
-        if merged == current {
+        let mut limits = Limits::of(&container.status());
+        let mut asked = match resize {
+            Resize::Asked(asked) => asked,
+            Resize::ByPlugin(update) => {
+                limits.update(update);
+                return self.set_limits(limits).await;
+            }
+        };
+        // kubelet sends a zero for each page size in every update, also to a container that has huge pages.
+        asked.hugepage_limits.retain(|pages| pages.limit != 0);
+        let ask = container.nri_round(Event::UpdateContainer).map(|round| round.update_container((&asked).into()));
+        let updates = container.timeline.end_after(OptionFuture::from(ask)).await?;
+        limits.cri = merge(&limits.cri, asked);
+        updates.into_iter().for_each(|update| limits.update(update));
+        self.set_limits(limits).await?;
+        container.timeline.end_after(OptionFuture::from(container.notify_plugins(Event::PostUpdateContainer))).await
+    }
+
+    async fn set_limits(&mut self, limits: Limits) -> Result<()> {
+        let container = self.container.clone();
+        let current = Limits::of(&container.status());
+        if (&limits.cri, &limits.by_plugins.other_limits) != (&current.cri, &current.by_plugins.other_limits) {
+            if let Err(error) = container.apply(&limits).await {
+                // The runtime sets one limit after another, and stops at the first that the kernel refuses.
+                let back = Limits { cri: rollback_limits(&current.cri, &limits.cri), ..current };
+                if !container.token.is_cancelled()
+                    && let Err(error) = container.apply(&back).await
+                {
+                    warn!("a failed resize could not be undone: {error}");
+                }
+                return Err(error);
+            }
+            info!("resized");
+        }
+        self.record_limits(limits).await
+    }
+
+    pub(super) async fn record_limits(&mut self, Limits { cri, by_plugins }: Limits) -> Result<()> {
+        let current = Limits::of(&self.container.status());
+        let mut notes = Vec::from_iter((cri != current.cri).then(|| Note::Resources(cri.into())));
+        notes.extend((by_plugins != current.by_plugins).then(|| Note::ByPlugins(by_plugins.into())));
+        if notes.is_empty() {
             return Ok(());
         }
-        if let Err(error) = container.apply(&merged).await {
-            // The runtime sets one limit after another, and stops at the first that the kernel refuses.
-            if !container.token.is_cancelled()
-                && let Err(error) = container.apply(&rollback_limits(&current, &merged)).await
-            {
-                warn!("a failed resize could not be undone: {error}");
-            }
-            return Err(error);
-        }
-        info!("resized");
-        let note = Note::Resources(merged);
-        self.publish_note(note.clone());
-        container.at_failpoint("container.note-resources", move |container| container.file().append(&note)).await
+        notes.iter().for_each(|note| self.publish_note(note.clone()));
+        let append = move |container: &Container| notes.iter().try_for_each(|note| container.file().append(note));
+        self.container.at_failpoint("container.note-resources", append).await
     }
 }
 
@@ -64,8 +140,8 @@ impl Container {
         self.token.run_until_cancelled(told).await.unwrap_or(Ok(()))
     }
 
-    async fn apply(self: &Arc<Self>, resources: &LinuxContainerResources) -> Result<()> {
-        let mut limits = resources::limits(resources, &self.node.cgroups)?;
+    async fn apply(self: &Arc<Self>, asked: &Limits) -> Result<()> {
+        let mut limits = asked.to_oci(&self.node.cgroups)?;
         if self.progress() == Progress::Created {
             let rewrite = move |this: &Self| {
                 let mut spec: Spec = load_spec(&this.bundle())?;
@@ -90,7 +166,7 @@ impl Container {
         let output = failpoint::around("container.update", &self.id, async { Ok(call.run().await?) }).await;
         helper_cgroup.kill().await?;
         output.context("updating the limits")?.success().context("updating the limits")?;
-        if resources.cpu_quota < 0 {
+        if asked.cri.cpu_quota < 0 {
             let lift = |this: &Self| this.node.cgroups.lift_v1_cpu_quota(&this.record.cgroup);
             self.at_failpoint("container.lift-quota", lift).await?;
         }
@@ -123,9 +199,8 @@ fn merge(current: &LinuxContainerResources, change: LinuxContainerResources) -> 
             (0, memory @ 1.., both @ 1..) => memory.saturating_add(both.saturating_sub(current.memory_limit_in_bytes)),
             (new, _, old) => or(new, &old),
         };
-    // kubelet sends a zero for each page size in every update, also to a container that has huge pages.
     let mut hugepage_limits = current.hugepage_limits.clone();
-    for new in change.hugepage_limits.into_iter().filter(|new| new.limit != 0) {
+    for new in change.hugepage_limits {
         hugepage_limits.retain(|old| old.page_size != new.page_size);
         hugepage_limits.push(new);
     }

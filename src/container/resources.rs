@@ -11,6 +11,7 @@ use tracing::Span;
 use super::handle::{Container, EXEC_STARTS, Status};
 use super::plan::{NewContainer, Plan};
 use super::record::{Note, Record};
+use super::spec::Draft;
 use super::volumes::VolumeCopy;
 use crate::base::api::LinuxContainerUser;
 use crate::base::error::{Error, Result};
@@ -34,6 +35,8 @@ pub struct ContainerResources {
     pub(super) cdi: Option<Box<Edits>>,
     /// The node's path of each mount, with no link in it. From the look-up until the commit.
     pub(super) mount_sources: Vec<PathBuf>,
+    /// From the spec until NRI plugins have seen it.
+    pub(super) draft: Option<Box<Draft>>,
     /// From the spec to the commit.
     pub(super) user: Option<LinuxContainerUser>,
     /// From the spec until the volumes are filled.
@@ -69,6 +72,8 @@ impl ContainerResources {
             message: String::new(),
             user: None,
             resources: record.resources.clone(),
+            by_plugins: None,
+            launch: (0, 0),
         });
         let container = Arc::new(Container {
             id,
@@ -91,6 +96,7 @@ impl ContainerResources {
             plan: None,
             cdi: None,
             mount_sources: Vec::new(),
+            draft: None,
             user: None,
             volumes: None,
             was_started_here: false,
@@ -108,6 +114,7 @@ impl ContainerResources {
             Note::User(user) => status.user = Some(user),
             Note::Resources(resources) => status.resources = Some(resources),
             Note::Message(message) => status.message = message,
+            Note::ByPlugins(done) => status.by_plugins = Some(done),
         });
     }
 }

@@ -12,6 +12,7 @@ use super::resources::ContainerResources;
 use crate::base::error::Result;
 use crate::lifecycle::Verb::{self, Acquire, Release};
 use crate::lifecycle::{self};
+use crate::nri::Event;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::VariantArray, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
@@ -19,12 +20,16 @@ pub enum Step {
     // CreateContainer
     Record,
     Layer,
+    /// Being known to NRI plugins, which `Nri` begins. Its release tells them of the removal.
+    NriListing,
     Cdi,
     HostPaths,
     Rootfs,
     #[strum(serialize = "apparmor")]
     AppArmor,
     Spec,
+    /// Lets NRI plugins adjust the spec. Its release tells them of the stop.
+    Nri,
     Volumes,
     Relabel,
     Commit,
@@ -46,6 +51,8 @@ impl ContainerResources {
             (Step::Record, Release) => self.remove_record().boxed(),
             (Step::Layer, Acquire) => self.make_writable_layer().boxed(),
             (Step::Layer, Release) => self.remove_writable_layer().boxed(),
+            (Step::NriListing, Acquire) => return None,
+            (Step::NriListing, Release) => self.container.notify_plugins(Event::RemoveContainer)?.boxed(),
             (Step::Cdi, _) if !self.wants_cdi_devices() => return None,
             (Step::Cdi, Acquire) => self.look_up_cdi_devices().boxed(),
             (Step::HostPaths, Acquire) => self.look_up_host_paths().boxed(),
@@ -57,6 +64,8 @@ impl ContainerResources {
             (Step::AppArmor, Acquire) => self.load_apparmor().boxed(),
             (Step::AppArmor, Release) => self.kill_helpers().boxed(),
             (Step::Spec, Acquire) => self.write_spec().boxed(),
+            (Step::Nri, Acquire) => self.let_plugins_adjust()?.boxed(),
+            (Step::Nri, Release) => self.container.notify_plugins(Event::StopContainer)?.boxed(),
             (Step::Volumes, _) if self.volumes.is_none() => return None,
             (Step::Volumes, Acquire) => self.fill_volumes().boxed(),
             // These go with the bundle and the layer.
@@ -92,7 +101,7 @@ impl lifecycle::Step for Step {
 
     /// These must come first, since a step that is kept holds back the release of all before it.
     fn is_kept_until_removal(self) -> bool {
-        matches!(self, Self::Record | Self::Layer)
+        matches!(self, Self::Record | Self::Layer | Self::NriListing)
     }
 
     /// Each step builds on all that come before it.
@@ -111,6 +120,7 @@ impl lifecycle::Step for Step {
             (Self::LaunchRecord | Self::Process, Release) => "the kill of its processes",
             (Self::Record | Self::Commit | Self::LaunchRecord, _) => "the write of its record",
             (Self::Layer | Self::Rootfs, _) => "the set-up of its root filesystem",
+            (Self::NriListing | Self::Nri, _) => "the NRI plugins",
             (Self::Cdi, _) => "the look-up of its CDI devices",
             (Self::Relabel, _) => "the relabelling of its volumes",
             (Self::HostPaths, _) => "the look-up of its host paths",

@@ -23,7 +23,8 @@ static LEFT_OVER: Semaphore = Semaphore::const_new(8);
 impl ContainerResources {
     /// The step may run while the returned value lives. Removals have a quota of their own.
     pub fn wait_for_turn(&self, verb: Verb, step: Step) -> impl Future<Output = impl Sized + use<>> + use<> {
-        let is_limited = verb == Verb::Release && !step.is_kept_until_removal();
+        // A wait for NRI plugins takes nothing, and must not keep a place.
+        let is_limited = verb == Verb::Release && !step.is_kept_until_removal() && step != Step::Nri;
         let limits = [(is_limited && self.is_left_over).then_some(&LEFT_OVER), is_limited.then(|| &*ALL)];
         async move {
             let mut permits = Vec::new();

@@ -10,12 +10,7 @@ use super::{Service, has_labels};
 use crate::base::api::{self, *};
 use crate::base::error::Result;
 use crate::container::Container;
-use crate::monitor::progress::{Ending, Exit, Progress};
-
-/// containerd's codes, which kubelet and its users know.
-const START_ERROR: i32 = 128;
-const KILLED: i32 = 137;
-const UNKNOWN_EXIT: i32 = 255;
+use crate::monitor::progress::{Exit, Progress};
 
 impl Service {
     fn select_containers(
@@ -81,7 +76,7 @@ pub fn status(container: &Container) -> Result<ContainerStatus> {
     let (started_at, finished_at, (exit_code, reason)) = match now.progress {
         Progress::Running(run) => (run.started_at, 0, (0, "")),
         Progress::Exited(Exit { started_at, finished_at, ending }) => {
-            (started_at, finished_at, code_and_reason(ending))
+            (started_at, finished_at, ending.code_and_reason())
         }
         _ => (0, 0, (0, "")),
     };
@@ -108,17 +103,4 @@ pub fn status(container: &Container) -> Result<ContainerStatus> {
         user: Some(ContainerUser { linux: now.user }),
         stop_signal: record.cri_stop_signal().into(),
     })
-}
-
-fn code_and_reason(ending: Ending) -> (i32, &'static str) {
-    match ending {
-        // A program that outlives a child's OOM kill and succeeds has completed.
-        Ending::Waited { code: 0, .. } => (0, "Completed"),
-        Ending::Waited { code, oom_killed: true } => (code, "OOMKilled"),
-        Ending::Waited { code, .. } => (code, "Error"),
-        Ending::StartFailed => (START_ERROR, "StartError"),
-        // kubelet's own words for a container that was killed unseen.
-        Ending::StoppedWhileStarting => (KILLED, "ContainerStatusUnknown"),
-        Ending::Unknown => (UNKNOWN_EXIT, "Unknown"),
-    }
 }

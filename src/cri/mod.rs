@@ -11,6 +11,7 @@ mod images;
 mod info;
 mod layers;
 mod metrics;
+mod nri;
 mod prefetch;
 mod runtime;
 mod sandboxes;

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::base::api::runtime_service_server::RuntimeService;
 use crate::base::api::*;
+use crate::container::Resize;
 use crate::host::cgroup::Driver;
 use crate::host::{USER_NAMESPACES_SINCE, kernel_version};
 use crate::pod::PodSize;
@@ -184,7 +185,7 @@ impl RuntimeService for Service {
         request: Request<UpdateContainerResourcesRequest>,
     ) -> Reply<UpdateContainerResourcesResponse> {
         let request = request.into_inner();
-        self.pods.resize_container(&request.container_id, request.linux.unwrap_or_default()).await?;
+        self.pods.resize_container(&request.container_id, Resize::Asked(request.linux.unwrap_or_default())).await?;
         reply(UpdateContainerResourcesResponse {})
     }
 

@@ -1,7 +1,7 @@
 //! The daemon's listening sockets.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -27,6 +27,12 @@ pub fn clear_socket(socket: &Path) -> Result<()> {
         ensure!(is_dead, AlreadyExists, "another program is already serving {}", socket.display());
     }
     fs::remove_file(socket)
+}
+
+/// Whether a program has a socket at this path. No connection is made, which that program would see and log.
+pub fn is_bound(path: &Path) -> bool {
+    let refusal = UnixDatagram::unbound().and_then(|probe| probe.connect(path)).err();
+    refusal.is_none_or(|error| error.raw_os_error() == Some(nix::libc::EPROTOTYPE))
 }
 
 /// At no instant can anyone but root connect.
@@ -64,12 +70,16 @@ impl BorrowedSocket {
         let inode = path.metadata().context(path.display())?.ino();
         Ok((Self { path: path.into(), inode, _listener: listener.try_clone()? }, listener))
     }
+
+    /// The other program may have started since, and put its own socket there.
+    pub fn is_in_place(&self) -> bool {
+        self.path.metadata().is_ok_and(|found| found.ino() == self.inode)
+    }
 }
 
-/// The other program may have started since, and put its own socket there.
 impl Drop for BorrowedSocket {
     fn drop(&mut self) {
-        if self.path.metadata().is_ok_and(|found| found.ino() == self.inode) {
+        if self.is_in_place() {
             let _ = fs::remove_file(&self.path);
         }
     }

@@ -34,6 +34,7 @@ pub enum Reason {
     Aborted,
     FailedCniDel,
     DeferredCniDel,
+    DroppedNriPlugin,
 }
 
 impl Reason {
@@ -44,6 +45,7 @@ impl Reason {
             Self::Aborted => ("Normal", "Aborted"),
             Self::FailedCniDel => ("Warning", "FailedCNIDel"),
             Self::DeferredCniDel => ("Warning", "DeferredCNIDel"),
+            Self::DroppedNriPlugin => ("Warning", "DroppedNRIPlugin"),
         }
     }
 }

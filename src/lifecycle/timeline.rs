@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::base::lock;
 
 /// The create's entries are kept; of endless retries, only the latest.
@@ -57,6 +57,11 @@ impl Timeline {
     /// Ends the entry that began last of those that are running.
     pub fn end(&self, error: Option<&Error>) {
         lock(&self.0).end(error);
+    }
+
+    /// For optional work outside any step, which names its parts.
+    pub async fn end_after<T: Default>(&self, work: impl Future<Output = Option<Result<T>>>) -> Result<T> {
+        work.await.inspect(|outcome| self.end(outcome.as_ref().err())).unwrap_or_else(|| Ok(T::default()))
     }
 
     pub fn entries(&self) -> Vec<Entry> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::net::SocketType;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 
-use super::daemon::report;
+use super::daemon::{await_daemon, report};
 use super::log::Log;
 use super::process::ExitWatch;
 use super::progress::ProgressFiles;
@@ -81,6 +81,10 @@ fn start(job: &ContainerJob, runtime: &Invocation) -> Result<(Run, Ends, OomWatc
     let monitor = identify(std::process::id() as i32)?;
     let process = identify(runtime.pid()?)?;
     let terminal = runtime.terminal()?;
+    if job.pauses_before_start {
+        report(&Report::Created(process.0), &[]);
+        await_daemon()?;
+    }
     let oom = OomWatch::open(&job.oom_counter);
     let (complaints, their_complaints) = pipe()?;
     let started_at = now();

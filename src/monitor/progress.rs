@@ -55,6 +55,22 @@ pub enum Ending {
     Unknown,
 }
 
+impl Ending {
+    /// containerd's, which kubelet and its users know.
+    pub fn code_and_reason(self) -> (i32, &'static str) {
+        match self {
+            // A program that outlives a child's OOM kill and succeeds has completed.
+            Self::Waited { code: 0, .. } => (0, "Completed"),
+            Self::Waited { code, oom_killed: true } => (code, "OOMKilled"),
+            Self::Waited { code, .. } => (code, "Error"),
+            Self::StartFailed => (128, "StartError"),
+            // kubelet's own words for a container that was killed unseen.
+            Self::StoppedWhileStarting => (137, "ContainerStatusUnknown"),
+            Self::Unknown => (255, "Unknown"),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct ProgressFiles {
     record: RecordFile,

@@ -71,6 +71,9 @@ pub struct ContainerJob {
     /// In bytes. Absent, it is 16 KiB.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub longest_log_line: Option<usize>,
+    /// Whether to report `Created`, and start the container only once the daemon says so.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pauses_before_start: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -96,6 +99,8 @@ pub struct ExecJob {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
+    /// The pid of a container that has yet to be started.
+    Created(i32),
     Running(Run),
     /// An exec with a terminal sends it along.
     Ready,

@@ -16,12 +16,14 @@ use crate::host::layout::Layout;
 use crate::host::selinux::Selinux;
 use crate::image::Store;
 use crate::network::Cni;
+use crate::nri::Nri;
 
 pub struct Node {
     pub layout: Layout,
     pub cgroups: Cgroups,
     pub parent_claims: Claims,
     pub cni: Arc<Cni>,
+    pub nri: Arc<Nri>,
     pub images: Arc<Store>,
     /// For the pods that name no handler.
     pub runtime: OciRuntime,

@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::base::api::LinuxContainerResources;
 use crate::base::error::Result;
 use crate::base::id::Id;
-use crate::container::NewContainer;
+use crate::container::{NewContainer, Resize};
 use crate::lifecycle::{CallerId, Cause, Request};
 
 pub enum Call {
@@ -16,7 +16,7 @@ pub enum Call {
     ResizeSandbox(Box<PodSize>),
     CreateContainer(Box<NewContainer>),
     Container(Id, Request),
-    ResizeContainer(Id, Box<LinuxContainerResources>),
+    ResizeContainer(Id, Box<Resize>),
 }
 
 impl Call {

@@ -79,6 +79,9 @@ impl Pods {
     ) -> Owner {
         let sandbox = state.sandbox.clone();
         let mut owner = Owner::new(&self.index, state, machine);
+        if !sandbox.read(|snapshot| snapshot.is_hidden) {
+            self.node.nri.recover(sandbox.clone());
+        }
         let pod = keeps_containers.then_some(&sandbox.span);
         containers.into_iter().for_each(|container| owner.adopt(container.recover(&self.node, pod)));
         self.index.insert_sandbox(&sandbox);

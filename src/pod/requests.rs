@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, join_all};
+use futures_util::future::{BoxFuture, OptionFuture, Shared, join_all};
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -15,11 +15,11 @@ use super::mailbox::{Call, Mailbox, Outcome, PodSize};
 use super::owner::Owner;
 use super::refusals::Refusals;
 use super::sandbox::{self, Isolation, Record, Sandbox};
-use crate::base::api::{ContainerConfig, LinuxContainerResources, PodSandboxConfig, PodSandboxMetadata};
+use crate::base::api::{ContainerConfig, PodSandboxConfig, PodSandboxMetadata};
 use crate::base::error::{Context, Error, Kind, Result, if_found};
 use crate::base::id::{self, Id};
 use crate::base::{lock, subject};
-use crate::container::{Container, NewContainer};
+use crate::container::{Container, NewContainer, Resize};
 use crate::host::namespace::Namespace;
 use crate::host::selinux::Labels;
 use crate::lifecycle::{Cause, Machine, Request};
@@ -289,21 +289,25 @@ impl Pods {
         self.call_owner_of(&container, Call::Container(container.id.clone(), Request::Remove)).await.map(drop)
     }
 
-    pub async fn resize_container(&self, prefix: &str, change: LinuxContainerResources) -> Result<()> {
-        let container = self.container(prefix)?;
-        let outcome =
-            self.call_owner_of(&container, Call::ResizeContainer(container.id.clone(), change.into())).await?;
-        ensure!(outcome != Outcome::TooLate, Precondition, "container {} has stopped", container.id.short());
-        Ok(())
+    /// Sends the request at once, so resizes run in the order of these calls.
+    pub fn resize_container(&self, prefix: &str, resize: Resize) -> impl Future<Output = Result<()>> + use<> {
+        let send = |container: Arc<Container>| {
+            (self.call_owner_of(&container, Call::ResizeContainer(container.id.clone(), resize.into())), container)
+        };
+        let sent = self.container(prefix).map(send);
+        async move {
+            let (outcome, container) = sent?;
+            ensure!(outcome.await? != Outcome::TooLate, Precondition, "container {} has stopped", container.id.short());
+            Ok(())
+        }
     }
 
-    async fn call_owner_of(&self, container: &Container, call: Call) -> Result<Outcome> {
+    fn call_owner_of(&self, container: &Container, call: Call) -> impl Future<Output = Result<Outcome>> + use<> {
         let find = |sandboxes| lock::<id::Index<Sandbox>>(sandboxes).get(&container.record.sandbox).cloned();
-        match find(&self.index.sandboxes).or_else(|| find(&self.index.hidden)) {
-            Some(sandbox) => sandbox.mailbox.call(call).await,
-            // A sandbox is removed after its containers.
-            None => Ok(Outcome::TooLate),
-        }
+        let sandbox = find(&self.index.sandboxes).or_else(|| find(&self.index.hidden));
+        // A sandbox is removed after its containers.
+        OptionFuture::from(sandbox.map(|sandbox| sandbox.mailbox.call(call)))
+            .map(|sent| sent.unwrap_or(Ok(Outcome::TooLate)))
     }
 
     /// Aborts every sandbox's create, and gives the teardowns under way `timeout` to finish. Running pods are not touched.

@@ -113,7 +113,7 @@ impl Container {
                 Machine::recover(Step::Process, Goal::Stop)
             }
             Progress::Created | Progress::Exited { .. } if !self.host.contains(&Step::Rootfs) => {
-                Machine::recover(Step::Layer, Goal::Stop)
+                Machine::recover(Step::NriListing, Goal::Stop)
             }
             Progress::Created | Progress::Exited { .. } => Machine::recover(Step::Process, Goal::Stop),
         })

@@ -9,8 +9,10 @@ use std::path::Path;
 use toml::Value;
 
 use self::keys::Keys;
+use super::doctor::nri::LAUNCHED_PLUGINS;
 use super::settings::{Given, read_key};
 use crate::base::error::Result;
+use crate::host::fs;
 
 /// They concern containerd's own processes, sockets and storage, or tune what belay does by itself.
 const IGNORED: &str = "cgroup disabled_plugins grpc oom_score plugin_dir required_plugins state temp timeouts ttrpc";
@@ -35,6 +37,15 @@ const IGNORED_PLUGINS: [&str; 11] = [
 /// These have the same name and values in belay, but for the hyphens.
 const SWITCHES: [&str; 3] =
     ["device_ownership_from_security_context", "enable_unprivileged_ports", "enable_unprivileged_icmp"];
+
+/// The keys of NRI's default validator, with their values for `nri-reject`.
+const REJECTED: [(&str, &str); 5] = [
+    ("reject_oci_hook_adjustment", "hooks"),
+    ("reject_sysctl_adjustment", "sysctls"),
+    ("reject_runtime_default_seccomp_adjustment", "default-seccomp"),
+    ("reject_unconfined_seccomp_adjustment", "unconfined-seccomp"),
+    ("reject_custom_seccomp_adjustment", "custom-seccomp"),
+];
 
 #[derive(Default)]
 pub struct Conversion {
@@ -127,12 +138,41 @@ impl Conversion {
                 // It verifies nothing until that directory has programs.
                 "image-verifier" if plugin.text("bin_dir").is_none_or(|dir| !Path::new(&dir).exists()) => {}
                 "image-verifier" => self.refuse(&plugin, "bin_dir", "belay does not verify images"),
-                // It is on by default, and matters only to plugins.
-                "nri" if plugin.take("disable") == Some(true) => {}
-                "nri" => self.refuse(&plugin, "", "belay serves no NRI plugins"),
+                "nri" => self.nri(plugin),
                 _ => self.finish(plugin),
             }
         }
+    }
+
+    fn nri(&mut self, mut nri: Keys) {
+        let is_off = nri.take("disable") == Some(true);
+        let (is_closed, socket) = (nri.take("disable_connections") == Some(true), nri.text("socket_path"));
+        self.set("nri-socket", if is_off || is_closed { Some(String::new()) } else { socket });
+        if is_off {
+            return;
+        }
+        self.set("nri-registration-timeout", nri.text("plugin_registration_timeout"));
+        self.set("nri-request-timeout", nri.text("plugin_request_timeout"));
+        let launched = nri.text("plugin_path").unwrap_or(LAUNCHED_PLUGINS.into());
+        if fs::names_in(launched.as_ref()).is_ok_and(|programs| !programs.is_empty()) {
+            self.refuse(
+                &nri,
+                "plugin_path",
+                &format!("belay launches no plugins; run those in {launched} as services"),
+            );
+        }
+        nri.ignore("plugin_config_path");
+        let mut validator = nri.section("default_validator");
+        if validator.take("enable") == Some(true) {
+            self.set("nri-required-plugin", validator.take::<Vec<String>>("required_plugins"));
+            self.set("nri-tolerate-missing-annotation", validator.text("tolerate_missing_plugins_annotation"));
+            let rejected = REJECTED.into_iter().filter(|(key, _)| validator.take(key) == Some(true));
+            self.set("nri-reject", Some(Vec::from_iter(rejected.map(|(_, kind)| kind))));
+            // belay always does.
+            validator.ignore("reject_namespace_adjustment");
+            self.finish(validator);
+        }
+        self.finish(nri);
     }
 
     fn daemon(&mut self, mut top: Keys) {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::finding::{Finding, failed, ok, warning};
+use super::nri;
 use crate::base::admin::{GetFindingsRequest, GetSettingsRequest, Pod};
 use crate::base::error::{Error, Kind, Result};
 use crate::base::text::duration;
@@ -23,6 +24,7 @@ pub struct Inspection {
     /// Says whose settings those are.
     pub settings: Finding,
     pub teardowns: Option<Finding>,
+    pub nri: Finding,
 }
 
 pub async fn inspect(flags: &Flags) -> Result<Inspection> {
@@ -32,17 +34,19 @@ pub async fn inspect(flags: &Flags) -> Result<Inspection> {
         Ok(settings) => settings.toml,
         Err(error) => {
             let settings = unreachable(&socket, error);
-            return Ok(Inspection { config: local, monitor: None, plugin_error: None, settings, teardowns: None });
+            let nri = nri::plugins(&local, None);
+            return Ok(Inspection { config: local, monitor: None, plugin_error: None, settings, teardowns: None, nri });
         }
     };
     let mut config = flags.resolve_over(&toml)?.config;
     let findings = call(&socket, QUICK, async |mut daemon| daemon.get_findings(GetFindingsRequest {}).await).await?;
     if config.oci_runtime == Flags::default().resolve_over(&toml)?.config.oci_runtime {
-        config.oci_runtime = Some(findings.oci_runtime.into());
+        config.oci_runtime = Some(findings.oci_runtime.clone().into());
     }
     Ok(Inspection {
         settings: settings(&socket, &flags.not_in_force(&toml)?),
         teardowns: Some(teardowns(&ask_for_list(&socket).await?.pods, &findings.pods_without_plugin)),
+        nri: nri::plugins(&config, Some(&findings)),
         monitor: Some(findings.monitor.into()),
         plugin_error: findings.plugin_error,
         config,

@@ -6,6 +6,7 @@ mod host;
 pub mod kubelet;
 mod limits;
 mod network;
+pub mod nri;
 mod registries;
 mod runtimes;
 
@@ -31,7 +32,7 @@ struct Check {
 
 /// Says whether no check failed.
 pub async fn doctor(flags: &Flags, pods: u32, output: &Output) -> Result<bool> {
-    let daemon::Inspection { config, monitor, plugin_error, settings, teardowns } = daemon::inspect(flags).await?;
+    let daemon::Inspection { config, monitor, plugin_error, settings, teardowns, nri } = daemon::inspect(flags).await?;
     let config = &config;
     let process = limits::Limits::of_daemon_or_self(&config.socket);
     let kubelet = KubeletSettings::find();
@@ -47,6 +48,7 @@ pub async fn doctor(flags: &Flags, pods: u32, output: &Output) -> Result<bool> {
         ("monitor", host::monitor(monitor)),
         ("cni-config", network::config(config)),
         ("cni-plugins", network::plugins(config, plugin_error).await),
+        ("nri", nri),
         ("registries", registries::hosts(config)),
         ("kubeconfig", kubelet::kubeconfig(config).await),
         ("static-pods", kubelet::static_pods(config, &kubelet)),

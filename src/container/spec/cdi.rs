@@ -1,6 +1,5 @@
 //! What a container's CDI devices add to its OCI spec.
 
-use std::collections::HashMap;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use nix::sys::stat::{major, minor};
@@ -59,13 +58,14 @@ pub fn apply(edits: &Edits, spec: &mut Spec) -> Result<()> {
         devices.retain(|earlier| earlier.path() != device.path());
         devices.push(device);
     }
-    let interfaces = edits.net_devices.iter().map(|interface| {
+    for interface in &edits.net_devices {
         let mut renamed = LinuxNetDevice::default();
         renamed.set_name(Some(interface.name.clone()));
-        (interface.host_interface_name.clone(), renamed)
-    });
-    linux.set_net_devices(Some(HashMap::from_iter(interfaces)).filter(|interfaces| !interfaces.is_empty()));
-    linux.set_intel_rdt(edits.intel_rdt.clone());
+        linux.net_devices_mut().get_or_insert_default().insert(interface.host_interface_name.clone(), renamed);
+    }
+    if edits.intel_rdt.is_some() {
+        linux.set_intel_rdt(edits.intel_rdt.clone());
+    }
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! The OCI hooks of a container's CDI devices.
+//! The OCI hooks that a container's CDI devices and NRI plugins add.
 
 use std::path::Path;
 
@@ -46,7 +46,9 @@ fn convert(hook: &Hook, position: usize, monitor: &Path, bundle: &Path) -> Resul
         // The OCI runtime's errors give this path, so it has the hook's name. The root of a user namespace can reach it.
         let name = hook.path.rsplit('/').next().unwrap_or_default();
         let path = bundle.join(format!("hook-{position}-{name:.50}"));
-        Detached::copy_of(monitor, false)?.read_only()?.attach(&path)?;
+        if !path.exists() {
+            Detached::copy_of(monitor, false)?.read_only()?.attach(&path)?;
+        }
         let words = ["belay-monitor", HOOK, &hook.path].map(String::from);
         converted.set_path(path).set_args(Some([&words, hook.args.as_deref().unwrap_or_default()].concat()));
     }

@@ -11,6 +11,7 @@ mod hooks;
 mod mounts;
 mod namespaces;
 mod nested_mounts;
+mod nri;
 mod process;
 pub mod profile;
 pub mod resources;
@@ -31,7 +32,7 @@ use super::rootfs::{ROOTFS, Rootfs};
 use super::volumes::VOLUMES;
 use crate::base::api::{IdMapping, LinuxContainerUser, NamespaceMode, UserNamespace};
 use crate::base::error::{Context, Result};
-use crate::cdi::Edits;
+use crate::cdi::{Edits, Hook};
 use crate::ensure;
 use crate::host::propagation::SharedCopy;
 use crate::node::Node;
@@ -40,12 +41,32 @@ use crate::node::Node;
 const OCI_VERSION: &str = "1.0.2";
 
 pub struct Built {
-    pub spec: Spec,
+    pub draft: Draft,
     pub user: LinuxContainerUser,
     /// The image's volumes that the spec mounts. They have yet to be made.
     pub volumes: Vec<PathBuf>,
-    /// The copies of shared mounts that the spec mounts. The monitor makes them.
-    pub shared_copies: Vec<SharedCopy>,
+}
+
+/// A spec that NRI plugins can still adjust.
+#[derive(Clone)]
+pub struct Draft {
+    pub spec: Spec,
+    hooks: Vec<Hook>,
+}
+
+impl Draft {
+    /// Also returns the copies of shared mounts that the spec mounts. The monitor makes them. Blocks.
+    pub fn finish(self, node: &Node, plan: &Plan, bundle: &Path) -> Result<(Spec, Vec<SharedCopy>)> {
+        let Self { mut spec, hooks } = self;
+        scope::annotate(&mut spec, &node.cgroups)?;
+        spec.set_hooks(hooks::prepare(&hooks, &node.monitor, bundle).context("OCI hooks")?);
+        // Nothing propagates out of a user namespace.
+        let propagates = pod_user_namespace(plan).is_none() && plan.pod.runtime.kernel.features().mount_propagation;
+        let rootfs = Rootfs(bundle.join(ROOTFS));
+        let copies =
+            if propagates { nested_mounts::redirect_to_copies(&mut spec, &rootfs, bundle)? } else { Vec::new() };
+        Ok((spec, copies))
+    }
 }
 
 /// Also prepares, in `bundle`, the mounts that the spec refers to. Blocks.
@@ -117,15 +138,9 @@ pub fn build(
         .build()?;
     // The sandbox has set it.
     spec.set_hostname(None);
-    scope::annotate(&mut spec, &node.cgroups)?;
     scope::keep_oom_group(&mut spec, &node.cgroups, &requested, security.privileged);
     cdi::apply(cdi, &mut spec).context("CDI")?;
-    spec.set_hooks(hooks::prepare(&cdi.hooks, &node.monitor, bundle).context("CDI hooks")?);
-    // Nothing propagates out of a user namespace.
-    let propagates = pod_user_namespace(plan).is_none() && plan.pod.runtime.kernel.features().mount_propagation;
-    let shared_copies =
-        if propagates { nested_mounts::redirect_to_copies(&mut spec, &rootfs, bundle)? } else { Vec::new() };
-    Ok(Built { spec, user, volumes, shared_copies })
+    Ok(Built { draft: Draft { spec, hooks: cdi.hooks.clone() }, user, volumes })
 }
 
 /// Those that the settings pass on, and over them containerd's names for the container, which agents and OCI hooks read.

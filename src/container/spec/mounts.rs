@@ -70,6 +70,12 @@ pub fn prepare(
     Ok(mounts)
 }
 
+/// The place that a further mount would have among `mounts`.
+pub fn place_among(mounts: &[Mount], destination: &str, rootfs: &Rootfs) -> Result<PathBuf> {
+    check_container_path(destination)?;
+    resolve(rootfs, &Path::new("/").join(destination).components().collect::<PathBuf>(), mounts)
+}
+
 fn check_container_path(path: &str) -> Result<()> {
     ensure!(!path.is_empty(), Invalid, "is empty");
     ensure!(path.len() <= LONGEST_PATH, Invalid, "is longer than {LONGEST_PATH} bytes");

@@ -71,6 +71,8 @@ pub fn properties(limits: &LinuxResources) -> Result<HashMap<&'static str, Value
         let per_second = per_second.and_then(|time| time.checked_next_multiple_of(PERCENT)).unwrap_or(u64::MAX);
         numbers.extend([("CPUQuotaPerSecUSec", per_second), ("CPUQuotaPeriodUSec", period)]);
     }
+    numbers
+        .extend(limits.pids().as_ref().map(|pids| ("TasksMax", amount(pids.limit()))).filter(|(_, most)| *most != 0));
     for (file, name) in UNIFIED {
         let value = limits.unified().as_ref().and_then(|unified| unified.get(file));
         // What is not a number is "max", or is left to the OCI runtime to write or refuse.

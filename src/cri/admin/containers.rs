@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::base::admin::{ContainerExit, ContainerSummary, rfc3339_of_nanos};
+use crate::base::admin::{ContainerExit, ContainerSummary, NriChanges, rfc3339_of_nanos};
 use crate::base::api::{ContainerState, ContainerStatus};
 use crate::cri::containers;
 use crate::pod::Sandbox;
@@ -31,6 +31,7 @@ pub fn summaries(sandbox: &Sandbox) -> Vec<ContainerSummary> {
             attempt: metadata.attempt,
             state: state.into(),
             last_exit: None,
+            nri_changes: nri_changes(sandbox, &status.id),
         });
         if summary.last_exit.is_none() && status.state() == ContainerState::ContainerExited {
             summary.last_exit = Some(ContainerExit {
@@ -42,6 +43,12 @@ pub fn summaries(sandbox: &Sandbox) -> Vec<ContainerSummary> {
         }
     }
     by_name.into_values().collect()
+}
+
+fn nri_changes(sandbox: &Sandbox, id: &str) -> Vec<NriChanges> {
+    let done = sandbox.containers().iter().find(|one| *one.id == *id).and_then(|one| one.status().by_plugins);
+    let changes = done.into_iter().flat_map(|done| done.changes);
+    changes.map(|(plugin, changed)| NriChanges { plugin, changed: changed.into_iter().collect() }).collect()
 }
 
 /// A sentence, if the newest container of this name has exited with an error.

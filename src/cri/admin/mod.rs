@@ -83,6 +83,8 @@ impl Admin for Service {
             oci_runtime: node.runtime.call.path.display().to_string(),
             monitor: node.monitor.display().to_string(),
             plugin_error: node.cni.plugin_health().err().map(|error| error.message),
+            nri_plugins: node.nri.connected().iter().map(ToString::to_string).collect(),
+            nri_problems: node.nri.problems(),
             pods_without_plugin: pods_without_plugin.await?,
         })
     }

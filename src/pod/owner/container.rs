@@ -8,11 +8,10 @@ use tracing::{info, warn};
 
 use super::runner::{Owned, Parts, Runner};
 use super::task::{Owner, Work};
-use crate::base::api::LinuxContainerResources;
 use crate::base::error::{Error, Result};
 use crate::base::id::Id;
 use crate::base::lock;
-use crate::container::{Container, ContainerResources, Exited, NewContainer, Status};
+use crate::container::{Container, ContainerResources, Exited, NewContainer, Resize, Status};
 use crate::ensure;
 use crate::lifecycle::{Cause, Effect, Event, Machine, Phase, Request, Verb};
 use crate::monitor::progress::Progress;
@@ -24,7 +23,7 @@ impl Owned for ContainerResources {
     type Step = ContainerStep;
     type Handle = Container;
     type Status = Status;
-    type Size = Box<LinuxContainerResources>;
+    type Size = Box<Resize>;
     type Exit = Exited;
     const NOUN: &str = "container";
 
@@ -89,6 +88,7 @@ impl Owner {
         let id = state.container.id.clone();
         let effects = machine.take_effects();
         self.machine.containers.insert(id.clone(), machine);
+        self.sandbox.handle.node.nri.recover(state.container.clone());
         self.insert(state);
         self.carry_out_for_container(&id, &effects);
     }

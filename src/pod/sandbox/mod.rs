@@ -14,6 +14,7 @@ mod handle;
 mod init;
 mod isolation;
 mod namespaces;
+mod nri;
 mod record;
 mod resources;
 mod snapshot;

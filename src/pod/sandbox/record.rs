@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use tracing::warn;
 
 use super::handle::Sandbox;
 use super::resources::SandboxResources;
 use super::stored::{Intent, Note, RecordHeader, Stage};
 use crate::base::error::Result;
+use crate::nri::Event;
 use crate::pod::mailbox::PodSize;
 
 impl SandboxResources {
@@ -59,8 +61,14 @@ impl SandboxResources {
 
     /// The new size holds in memory even if it cannot be written.
     pub async fn resize(&mut self, resources: Box<PodSize>) -> Result<()> {
+        self.sandbox.ask_plugins_about(&resources).await?;
         self.resources = Some(resources.clone());
-        self.sandbox.append(Note::Resources(resources)).await
+        self.snapshot.send_modify(|snapshot| self.describe(snapshot));
+        self.sandbox.append(Note::Resources(resources)).await?;
+        self.sandbox
+            .timeline
+            .end_after(OptionFuture::from(self.sandbox.notify_plugins(Event::PostUpdatePodSandbox)))
+            .await
     }
 }
 

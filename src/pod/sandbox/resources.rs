@@ -29,7 +29,7 @@ pub(super) type Answers = Shared<BoxFuture<'static, Result<()>>>;
 
 pub struct SandboxResources {
     pub sandbox: Arc<Sandbox>,
-    /// No step reads this, and only the network writes to it, since an address must be known before its step ends.
+    /// No step reads this. The network and a resize write to it, since plugins must see the change before they end.
     pub snapshot: watch::Sender<Snapshot>,
     /// As last written to the record.
     pub(super) progress: RecordHeader,

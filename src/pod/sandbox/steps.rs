@@ -11,6 +11,7 @@ use super::resources::SandboxResources;
 use crate::base::error::Result;
 use crate::lifecycle::Verb::{self, Acquire, Release};
 use crate::lifecycle::{self, Request};
+use crate::nri::Event;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::VariantArray, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
@@ -18,6 +19,8 @@ pub enum Step {
     Record,
     /// Being known to CRI. It ends before the record does only if a deferred CNI DEL keeps that.
     Listing,
+    /// Being known to NRI plugins, which `Nri` begins. Its release tells them of the removal.
+    NriListing,
     /// The records and writable layers of the containers, which later calls add.
     ContainerRecords,
     Cgroup,
@@ -35,6 +38,8 @@ pub enum Step {
     InitStart,
     /// gVisor's kernel, in the init's place. It takes over the addresses of the network.
     Sentry,
+    /// Tells NRI plugins of the pod. Its release tells them of the stop, while the pod still has its network.
+    Nri,
     /// Its release stops every container, and waits only until none can still run.
     ContainerProcesses,
     /// Marks the record as ready. It stays last, because a sandbox has no start to run later steps.
@@ -48,9 +53,10 @@ impl SandboxResources {
             _ if !step.applies_to(&self.sandbox) => return None,
             (Step::Record, Acquire) => self.write_record().boxed(),
             (Step::Record, Release) => self.remove_record().boxed(),
-            (Step::Listing, Acquire) => return None,
+            (Step::Listing | Step::NriListing, Acquire) => return None,
             (Step::Listing, Release) if self.progress.deferred_at.is_none() => return None,
             (Step::Listing, Release) => self.mark_removed().boxed(),
+            (Step::NriListing, Release) => self.sandbox.notify_plugins(Event::RemovePodSandbox)?.boxed(),
             // CreateContainer and StartContainer make what these release.
             (Step::ContainerRecords | Step::Containers | Step::ContainerProcesses, Acquire) => return None,
             (Step::ContainerRecords | Step::ContainerProcesses, Release) if !self.has_containers() => return None,
@@ -69,6 +75,8 @@ impl SandboxResources {
             (Step::InitStart, Acquire) => self.start_init().boxed(),
             (Step::Sentry, Acquire) => self.start_sentry().boxed(),
             (Step::Sentry, Release) => self.kill_sentry().boxed(),
+            (Step::Nri, Acquire) => self.sandbox.nri_round(Event::RunPodSandbox)?.ask().boxed(),
+            (Step::Nri, Release) => self.notify_plugins_of_stop()?.boxed(),
             (Step::ContainerProcesses, Release) => self.kill_containers().boxed(),
             (Step::Commit, Acquire) => self.commit().boxed(),
             (Step::Commit, Release) => self.record_goal().boxed(),
@@ -90,6 +98,7 @@ impl Step {
     pub fn is_resource_of(self, sandbox: &Sandbox, has_containers: bool) -> bool {
         match self {
             Self::Listing | Self::ContainerRecords | Self::InitStart | Self::ContainerProcesses | Self::Commit => false,
+            Self::NriListing | Self::Nri => false,
             // Where the pod does not depend on it, the init counts as part of the cgroup.
             Self::Init => sandbox.isolation.shares_pids,
             Self::Containers => has_containers,
@@ -113,17 +122,19 @@ impl lifecycle::Step for Step {
     const ALWAYS_RELEASED: Option<Self> = Some(Self::Commit);
 
     fn is_kept_until_removal(self) -> bool {
-        matches!(self, Self::Record | Self::Listing | Self::ContainerRecords)
+        matches!(self, Self::Record | Self::Listing | Self::NriListing | Self::ContainerRecords)
     }
 
     fn is_needed_by(self, later: Self) -> bool {
         match self {
-            Self::Record | Self::Listing | Self::ContainerRecords => true,
+            Self::Record | Self::Listing | Self::NriListing | Self::ContainerRecords => true,
             Self::Cgroup => {
                 matches!(later, Self::Init | Self::Sentry | Self::ContainerProcesses | Self::Containers)
             }
-            Self::Namespaces => matches!(later, Self::Network | Self::Sentry | Self::ContainerProcesses),
-            Self::Files | Self::Network => matches!(later, Self::Sentry | Self::ContainerProcesses),
+            Self::Namespaces => matches!(later, Self::Network | Self::Sentry | Self::Nri | Self::ContainerProcesses),
+            Self::Network => matches!(later, Self::Sentry | Self::Nri | Self::ContainerProcesses),
+            Self::Files => matches!(later, Self::Sentry | Self::ContainerProcesses),
+            Self::Nri => later == Self::ContainerProcesses,
             // Killing the init or the sentry is one more way to kill the containers.
             Self::Init | Self::Sentry => false,
             Self::InitStart | Self::ContainerProcesses | Self::Containers | Self::Commit => false,
@@ -150,6 +161,7 @@ impl lifecycle::Step for Step {
             (Self::Network, Release) => "the teardown of its network",
             (Self::Sentry, Acquire) => "the start of gVisor",
             (Self::Sentry, Release) => "the kill of gVisor",
+            (Self::NriListing | Self::Nri, _) => "the NRI plugins",
             (Self::ContainerProcesses, _) => "the kill of its containers",
         }
     }
