@@ -149,7 +149,8 @@ impl Session<'_> {
         if !self.plugin.wants(event) {
             return Ok(Ok(Reply::default()));
         }
-        let failed = |why: &str| Ok(Err(format_err!(Other, "the NRI plugin {} {why:.2000}", self.plugin)));
+        let plugin = self.plugin;
+        let failed = |why: &str| Ok(Err(format_err!(Other, "the NRI plugin {plugin} {why:.2000}")));
         let answer = match self.call_own_method_or_state_change(event, about, payload).await? {
             Ok(answer) => answer,
             Err(status) => return failed(&format!("failed: {}", status.message)),
