@@ -66,7 +66,7 @@ pub mod testing {
         pub use crate::image::parsers::*;
         pub use crate::network::config::{Network, type_of};
         pub use crate::network::result::{addresses as cni_addresses, parse as cni_result};
-        pub use crate::nri::frames::{Decoder as NriDecoder, Message as NriMessage};
+        pub use crate::nri::frames::Decoder as NriDecoder;
         pub use crate::stream::spdy::{Decoder, Frame};
     }
 

@@ -63,6 +63,11 @@ fn a_stop_at_any_instant_of_a_start_ends_the_container() {
 }
 
 #[test]
+fn nri_plugins_hear_the_end_of_a_create_that_was_cancelled() {
+    holds(Race::Scenario(Scenario::CancelInNri));
+}
+
+#[test]
 fn the_judge_sees_an_address_that_a_lying_plugin_kept() {
     on_node(async |node| {
         let stage = belay_programs::race::stage::Stage::set(node, Runtime::Belay, &Network::default()).await?;

@@ -25,7 +25,7 @@ pub enum Resize {
     /// What it leaves at zero stays as it is.
     Asked(LinuxContainerResources),
     /// Other plugins are not told of it.
-    ByPlugin(Update),
+    ByPlugin(Box<Update>),
 }
 
 /// All of a container's limits.
@@ -72,7 +72,7 @@ impl ContainerResources {
         let mut asked = match resize {
             Resize::Asked(asked) => asked,
             Resize::ByPlugin(update) => {
-                limits.update(update);
+                limits.update(*update);
                 return self.set_limits(limits).await;
             }
         };

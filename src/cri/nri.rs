@@ -13,7 +13,7 @@ impl Service {
         while let Some(output) = outputs.recv().await {
             match output {
                 Output::Update(update, reply) => {
-                    let resized = self.pods.resize_container(&update.container.clone(), Resize::ByPlugin(*update));
+                    let resized = self.pods.resize_container(&update.container.clone(), Resize::ByPlugin(update));
                     tokio::spawn(resized.map(|outcome| reply.send(outcome)));
                 }
                 Output::Dropped(sentence) => self.events.post_on_node(Reason::DroppedNriPlugin, &sentence),

@@ -61,7 +61,12 @@ impl Timeline {
 
     /// For optional work outside any step, which names its parts.
     pub async fn end_after<T: Default>(&self, work: impl Future<Output = Option<Result<T>>>) -> Result<T> {
-        work.await.inspect(|outcome| self.end(outcome.as_ref().err())).unwrap_or_else(|| Ok(T::default()))
+        let outcome = work.await.unwrap_or_else(|| Ok(T::default()));
+        let mut entries = lock(&self.0);
+        if entries.kept.last().is_some_and(|entry| entry.is_part && entry.took.is_none()) {
+            entries.end(outcome.as_ref().err());
+        }
+        outcome
     }
 
     pub fn entries(&self) -> Vec<Entry> {

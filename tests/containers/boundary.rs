@@ -150,8 +150,11 @@ async fn a_user_namespaces_root_cannot_change_what_the_runtime_reads(rig: &mut R
     create.await?;
     let attempts = [
         format!("ls {bundle}/rootfs/bin/sh"),
-        format!("mv {bundle}/config.json {bundle}/moved"),
+        // Hooks read it.
         format!("cat {bundle}/config.json"),
+        format!("truncate --size 0 {bundle}/config.json"),
+        format!("chmod 666 {bundle}/config.json"),
+        format!("mv {bundle}/config.json {bundle}/moved"),
         format!("chmod 777 {bundle}"),
         format!("mv {pod_dir}/hosts {pod_dir}/moved"),
         format!("rm {}", std::fs::canonicalize(format!("{pod_dir}/hostname"))?.display()),
@@ -163,7 +166,7 @@ async fn a_user_namespaces_root_cannot_change_what_the_runtime_reads(rig: &mut R
             succeeded.push(attempt);
         }
     }
-    assert_eq!(succeeded, [&attempts[0]]);
+    assert_eq!(succeeded, [&attempts[0], &attempts[1]]);
     rig.start_container(&id).await?;
     assert_eq!(rig.shell_in(&id, "cat /etc/hostname").await?, "web");
     Ok(())

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use belay_lab::image::{Artifact, Blob, architecture};
-use belay_lab::inspect::root_of;
+use belay_lab::inspect::{peak_memory, root_of};
 use belay_lab::prelude::*;
 
 use crate::{data, data_layer, nothing_left, remove_all, run, small, start, status, stored};
@@ -133,13 +133,97 @@ fn a_layout_gives_each_image_its_name_and_digest_and_needs_only_this_platform() 
 fn an_image_without_a_name_is_imported_with_advice() {
     on_node(async |node| {
         let (belay, image) = (node.belay().await?, small(&["a"]));
-        let only_a_tag = json!({"org.opencontainers.image.ref.name": "latest"});
-        for archive in [layout(&[(only_a_tag, &image)]), docker_archive(&image, Value::Null)] {
+        for archive in [layout(&[(json!({}), &image)]), docker_archive(&image, Value::Null)] {
             assert!(import(node, &belay, archive.archive()).await?.contains("--name"));
             assert!(status(&belay, image.id()).await?.context("listed")?.repo_tags.is_empty());
             remove_all(&belay).await?;
         }
         Ok(())
+    })
+}
+
+#[test]
+fn images_beside_a_signature_and_an_sbom_get_the_names_that_ctr_gives() {
+    on_node(async |node| {
+        let belay = node.belay().await?;
+        let other = |layer: &str, config: &str| {
+            small(&["other"]).edit_manifest(|manifest| {
+                (manifest["layers"][0]["mediaType"], manifest["config"]["mediaType"]) = (layer.into(), config.into());
+            })
+        };
+        let signature =
+            other("application/vnd.dev.cosign.simplesigning.v1+json", "application/vnd.oci.image.config.v1+json");
+        let sbom = other("application/spdx+json", "application/vnd.oci.empty.v1+json");
+        let only_a_tag = json!({"org.opencontainers.image.ref.name": "2"});
+        let (first, second) = (small(&["a"]), small(&["b"]));
+        let entries =
+            [(named("app:sha256-0.sig"), &signature), (named(NAME), &first), (json!({}), &sbom), (only_a_tag, &second)];
+        import(node, &belay, layout(&entries).archive()).await?;
+        let mut names = Vec::from_iter(belay.list_images().await?.into_iter().flat_map(|image| image.repo_tags));
+        names.sort();
+        let shapes = Vec::from_iter(names.iter().map(|name| name.replace(|c: char| c.is_ascii_digit(), "0")));
+        assert_eq!(shapes, ["docker.io/library/app:0", "docker.io/library/import-0000-00-00:0"]);
+        remove_all(&belay).await
+    })
+}
+
+/// A few bytes of zstd for each MiB of a member of this kind.
+fn bomb(kind: tar::EntryType, mib: usize) -> Result<Vec<u8>> {
+    let mut header = tar::Header::new_gnu();
+    header.set_path("member")?;
+    header.set_entry_type(kind);
+    header.set_size((mib << 20) as u64);
+    header.set_mode(0o644);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_cksum();
+    let pack = |bytes: &[u8]| zstd::encode_all(bytes, 1);
+    Ok([pack(header.as_bytes())?, pack(&[b'n'; 1 << 20])?.repeat(mib), pack(&[0; 1024])?].concat())
+}
+
+#[test]
+fn a_name_of_512_mib_is_refused_without_being_read() {
+    on_node(async |node| {
+        let belay = node.belay().await?;
+        for kind in [tar::EntryType::GNULongName, tar::EntryType::GNULongLink, tar::EntryType::XHeader] {
+            let said = import(node, &belay, bomb(kind, 512)?).await.unwrap_err().to_string();
+            assert!(said.contains("larger than the limit"), "{said}");
+        }
+        assert!(peak_memory(belay.pid())? < 100);
+        nothing_left(&belay).await
+    })
+}
+
+#[test]
+fn an_import_stops_writing_when_its_client_is_killed() {
+    const MIB: usize = 8 << 10;
+    on_node(async |node| {
+        let belay = node.belay().await?;
+        let open_the_member = async || {
+            let scratch = stored(&belay, "scratch")?.pop().context("the import has not begun")?;
+            Ok(fs::File::open(belay.root.join(format!("images/scratch/{scratch}/0")))?)
+        };
+        let member = tokio::select! {
+            said = import(node, &belay, bomb(tar::EntryType::Regular, MIB)?) => bail!("it has ended: {said:?}"),
+            member = eventually(open_the_member) => member?,
+        };
+        nothing_left(&belay).await?;
+        assert!(member.metadata()?.len() < (MIB << 20) as u64);
+        Ok(())
+    })
+}
+
+#[test]
+fn what_does_not_fit_fails_while_the_disk_still_has_room() {
+    on_node(async |node| {
+        let launcher = node.launcher();
+        sh(format!("mount -t tmpfs -o X-mount.mkdir,size=100M tmpfs {:?}", launcher.root)).await?;
+        let (belay, registry) = (launcher.start().await?, Registry::start(node).await?);
+        let large = bomb(tar::EntryType::Regular, 200)?;
+        let image = Image::of([Layer::raw(large.clone())]).build();
+        belay.pull(&registry.push("large", &image)).await.refused(Code::ResourceExhausted, &["are kept for pods"])?;
+        assert!(import(node, &belay, large).await.unwrap_err().to_string().contains("are kept for pods"));
+        nothing_left(&belay).await
     })
 }
 

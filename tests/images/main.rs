@@ -11,6 +11,7 @@ mod logins;
 mod network;
 mod parsers;
 mod ranges;
+mod requests;
 mod resume;
 mod sharing;
 mod sparse;

@@ -7,7 +7,7 @@ use belay_lab::cluster::{Cluster, NODE_NAME, Pod, SERVER};
 use belay_lab::prelude::*;
 
 use crate::relay::Relay;
-use crate::slow::{SlowCreate, bound_pod, config_of, watches, watches_exceed};
+use crate::slow::{SlowCreate, bound_pod, watches, watches_exceed};
 
 pub async fn cancels_nothing(node: &Node, cluster: &Cluster<'_>) -> Result<()> {
     let lab = &Lab { node, cluster };
@@ -74,7 +74,7 @@ async fn dropped_watch_and_rotation(lab: &Lab<'_>) -> Result<()> {
     watches_exceed(lab.cluster, before).await?;
     // The log is written when a request arrives. An event that belay acts on shows that the watch is open.
     let control = bound_pod(lab.cluster, "dropped-control").await?;
-    let create = SlowCreate::start(lab.node, &trial.belay, &config_of(&control)).await?;
+    let create = SlowCreate::start(lab.node, &trial.belay, &control.sandbox_config()).await?;
     control.delete().await?;
     create.aborts().await?;
 
@@ -126,8 +126,8 @@ impl Lab<'_> {
         let survivor = bound_pod(self.cluster, &format!("{name}-survivor")).await?;
         let other = bound_pod(self.cluster, &format!("{name}-other")).await?;
         let quick = bound_pod(self.cluster, &format!("{name}-quick")).await?;
-        let survivor = SlowCreate::start(self.node, &belay, &config_of(&survivor)).await?;
-        let other_create = SlowCreate::start(self.node, &belay, &config_of(&other)).await?;
+        let survivor = SlowCreate::start(self.node, &belay, &survivor.sandbox_config()).await?;
+        let other_create = SlowCreate::start(self.node, &belay, &other.sandbox_config()).await?;
         Ok(Trial { belay, log_start, survivor: Some(survivor), other, other_create: Some(other_create), quick })
     }
 }
@@ -162,7 +162,7 @@ impl Trial {
     async fn creates_go_on(&mut self, cause: &[&str]) -> Result<()> {
         let said = eventually(async || self.complaints().pop().context("belay has reported nothing")).await?;
         ensure!(cause.iter().all(|words| said.contains(words)), "the report does not name {cause:?}: {said}");
-        self.belay.run(&config_of(&self.quick)).await?;
+        self.belay.run(&self.quick.sandbox_config()).await?;
         // Room for two more tries, none of which may cancel or be reported.
         tokio::time::sleep(Duration::from_secs(1)).await;
         self.survivor.take().context("it hangs")?.succeeds(&self.belay).await.map(drop)

@@ -13,6 +13,7 @@ fn events_say_what_a_pod_waits_for() {
         node.cni.install(&Network::bridge("lab", "10.88.0.0/16").gated())?;
         let stage = &Stage::start_with(node, node.launcher().gated_oci_runtime()?, json!({})).await?;
         scenario!(a_healthy_pod_gets_no_event(stage))?;
+        scenario!(a_dropped_nri_plugin_is_named_on_the_node(stage))?;
         side_by_side!(stage;
             each_wait_is_named,
             a_mirror_pod_shows_them_too,
@@ -45,6 +46,18 @@ async fn a_healthy_pod_gets_no_event(stage: &Stage<'_>) -> Result<()> {
     let mut requests = stage.cluster.requests_by("belay/")?;
     requests.retain(|request| request["objectRef"]["resource"] == "events");
     same(requests, [Value::Null; 0])
+}
+
+async fn a_dropped_nri_plugin_is_named_on_the_node(stage: &Stage<'_>) -> Result<()> {
+    let hung = belay_lab::nri::plugin("10-hung").start().await?;
+    let _hang = hung.hold("CreateContainer");
+    stage.run(stage.pod("beside-a-plugin")).await?;
+    eventually(async || {
+        let described = stage.cluster.kubectl("describe node").await?;
+        let is_it = |line: &str| line.contains("DroppedNRIPlugin") && line.contains("10-hung");
+        described.lines().any(is_it).then_some(()).context(described)
+    })
+    .await
 }
 
 async fn each_wait_is_named(stage: &Stage<'_>) -> Result<()> {

@@ -6,7 +6,7 @@ use belay_lab::api::ContainerState;
 use belay_lab::cluster::Cluster;
 use belay_lab::prelude::*;
 
-use crate::slow::{bound_pod, config_of};
+use crate::slow::bound_pod;
 use crate::stage::{same, serve_busybox};
 
 const DELETED: &str = "pod was deleted";
@@ -17,7 +17,7 @@ pub async fn only_post_start_is_given_up(node: &Node, cluster: &Cluster<'_>) -> 
     belay.pull(&image).await?;
     belay.mark_baseline().await?;
     let pod = bound_pod(cluster, "hooked").await?;
-    let config = config_of(&pod);
+    let config = pod.sandbox_config();
     fs::create_dir_all(&config.log_directory)?;
     let id = belay.run(&config).await?;
 

@@ -7,23 +7,27 @@ use crate::slow::{watches, watches_exceed};
 use crate::stage::{Stage, back_at_baseline, main_status, same};
 
 #[test]
-fn only_a_slow_create_makes_belay_ask_the_api_server() {
+fn only_a_slow_create_makes_belay_watch_the_api_server() {
     on_node(async |node| {
         node.cni.install(&Network::bridge("lab", "10.88.0.0/16").gated())?;
         let stage = &Stage::start(node, json!({})).await?;
-        scenario!(fifty_pods_start_without_a_request(stage))?;
+        scenario!(fifty_pods_start_with_one_read_each(stage))?;
         scenario!(a_create_of_eight_seconds_is_the_only_attempt(stage))
     });
 }
 
-async fn fifty_pods_start_without_a_request(stage: &Stage<'_>) -> Result<()> {
+async fn fifty_pods_start_with_one_read_each(stage: &Stage<'_>) -> Result<()> {
     let mut quiet = 0;
     let mut excused = 0;
     let mut requests = 0;
     while quiet < 50 {
-        let manifest = stage.pod(&format!("pod-{}", quiet + excused)).main(json!({"imagePullPolicy": "Always"}));
+        let name = format!("pod-{}", quiet + excused);
+        let manifest = stage.pod(&name).main(json!({"imagePullPolicy": "Always"}));
         stage.run(manifest).await?.delete().await?;
-        let seen = stage.cluster.requests_by("belay/")?;
+        let mut seen = stage.cluster.requests_by("belay/")?;
+        // Prefetching reads each pod once.
+        let mut read = std::collections::HashSet::new();
+        seen.retain(|request| !(request["verb"] == "get" && read.insert(request["requestURI"].to_string())));
         if seen.len() == requests {
             quiet += 1;
             continue;
@@ -33,7 +37,7 @@ async fn fifty_pods_start_without_a_request(stage: &Stage<'_>) -> Result<()> {
         ensure!(slow_calls(stage).await? >= excused, "belay asked although nothing was slow: {:#}", seen[requests - 1]);
         ensure!(excused < 100, "this machine is too slow to show a healthy node");
     }
-    println!("50 pods started with no request from belay; {excused} more did not count, because a call was slow");
+    println!("50 pods started with no other request from belay; {excused} more did not count, because a call was slow");
     Ok(())
 }
 

@@ -32,6 +32,7 @@ mod hooks;
 mod limits;
 mod load;
 mod pinning;
+mod prefetch;
 mod proof;
 mod relay;
 mod resize;

@@ -11,7 +11,7 @@ use belay_lab::prelude::*;
 use crate::doubt;
 use crate::hooks::only_post_start_is_given_up;
 use crate::relay::Relay;
-use crate::slow::{SOURCE, SlowCreate, bound_pod, config_of, watches, watches_exceed};
+use crate::slow::{SOURCE, SlowCreate, bound_pod, watches, watches_exceed};
 use crate::stage::same;
 
 #[derive(Clone, Copy, Debug)]
@@ -96,11 +96,11 @@ async fn each_end_aborts_its_own_create_over_one_connection(node: &Node, cluster
     assert_eq!(relay.accepted(), 0, "nothing is slow yet");
     let (log_start, before) = (belay.log().len(), watches(cluster)?);
 
-    let bystander = SlowCreate::start(node, &belay, &config_of(&bound_pod(cluster, "bystander").await?)).await?;
+    let bystander = SlowCreate::start(node, &belay, &bound_pod(cluster, "bystander").await?.sandbox_config()).await?;
     let mut doomed = Vec::new();
     for end in ENDS {
         let pod = end.pod(cluster, "during").await?;
-        doomed.push((end, SlowCreate::start(node, &belay, &config_of(&pod)).await?, pod));
+        doomed.push((end, SlowCreate::start(node, &belay, &pod.sandbox_config()).await?, pod));
     }
     watches_exceed(cluster, before).await?;
     relay.settles_at(1).await?;
@@ -148,7 +148,7 @@ async fn a_pod_that_ended_before_its_create_is_caught(node: &Node, cluster: &Clu
             pods.push(pod);
         }
         let _add = node.cni.hold("ADD:after");
-        let calls: Vec<_> = pods.iter().map(|pod| (pod, belay.run(&config_of(pod)))).collect();
+        let calls: Vec<_> = pods.iter().map(|pod| (pod, belay.run(&pod.sandbox_config()))).collect();
         for (pod, call) in calls {
             call.await.refused(Code::Aborted, &[&pod.name, "pod was deleted"])?;
         }
@@ -162,11 +162,12 @@ async fn static_crictl_and_ready_pods_are_left_alone(node: &Node, cluster: &Clus
     let mut belay = cluster.belay().start().await?;
     let (mirror, namesake) = (bound_pod(cluster, "static").await?, bound_pod(cluster, "crictl").await?);
     let (running, control) = (bound_pod(cluster, "running").await?, bound_pod(cluster, "control").await?);
-    let ready = belay.run(&config_of(&running)).await?;
-    let from_file = SlowCreate::start(node, &belay, &config_of(&mirror).annotation(SOURCE, "file")).await?;
-    let by_hand = SlowCreate::start(node, &belay, &config_of(&namesake).with(|pod| pod.annotations.clear())).await?;
+    let ready = belay.run(&running.sandbox_config()).await?;
+    let from_file = SlowCreate::start(node, &belay, &mirror.sandbox_config().annotation(SOURCE, "file")).await?;
+    let by_hand =
+        SlowCreate::start(node, &belay, &namesake.sandbox_config().with(|pod| pod.annotations.clear())).await?;
     let before = watches(cluster)?;
-    let from_api = SlowCreate::start(node, &belay, &config_of(&control)).await?;
+    let from_api = SlowCreate::start(node, &belay, &control.sandbox_config()).await?;
     watches_exceed(cluster, before).await?;
 
     // The control goes last, so its abort shows that belay has seen the others go.
@@ -194,7 +195,7 @@ async fn kubelets_kubeconfig_is_found_unless_that_is_turned_off(node: &Node, clu
     cluster.install_kubeconfig()?;
     doctor("deletions are heard: /etc/kubernetes/kubelet.conf can watch the pods of node node-a").await?;
     let pod = bound_pod(cluster, "found").await?;
-    let create = SlowCreate::start(node, &belay, &config_of(&pod)).await?;
+    let create = SlowCreate::start(node, &belay, &pod.sandbox_config()).await?;
     pod.delete().await?;
     create.aborts().await?;
     belay.terminate().await?;
@@ -202,7 +203,7 @@ async fn kubelets_kubeconfig_is_found_unless_that_is_turned_off(node: &Node, clu
     let mut belay = node.launcher().flag("--kubeconfig", "").start().await?;
     doctor("deletions are not heard, since kubeconfig is turned off").await?;
     let before = watches(cluster)?;
-    let create = SlowCreate::start(node, &belay, &config_of(&pod)).await?;
+    let create = SlowCreate::start(node, &belay, &pod.sandbox_config()).await?;
     // Twice the time after which the watch would have begun.
     tokio::time::sleep(Duration::from_secs(2)).await;
     create.succeeds(&belay).await?;
@@ -222,7 +223,7 @@ async fn a_proxy_url_is_used(node: &Node, cluster: &Cluster<'_>) -> Result<()> {
         fs::write(&kubeconfig, config.to_string())?;
         let mut belay = cluster.belay().flag("--kubeconfig", kubeconfig).start().await?;
         let pod = bound_pod(cluster, &format!("by-{scheme}")).await?;
-        let create = SlowCreate::start(node, &belay, &config_of(&pod)).await?;
+        let create = SlowCreate::start(node, &belay, &pod.sandbox_config()).await?;
         pod.delete().await?;
         create.aborts().await.context(scheme)?;
         belay.terminate().await?;

@@ -12,14 +12,6 @@ pub async fn bound_pod(cluster: &Cluster<'_>, name: &str) -> Result<Pod> {
     cluster.pods.create(&Manifest::new(name, "unused")).await
 }
 
-/// What kubelet would send for it.
-pub fn config_of(object: &Pod) -> api::PodSandboxConfig {
-    pod(&object.name).annotation(SOURCE, "api").with(|config| {
-        config.meta().namespace = "default".into();
-        config.meta().uid = object.uid.clone();
-    })
-}
-
 pub struct SlowCreate {
     name: String,
     call: Call<String>,

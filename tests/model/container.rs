@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use belay::testing::lifecycle::{ContainerStep as Step, Goal, Machine, Step as _, Verb};
 
+use crate::plugin::Heard;
+
 /// What the record or the status says.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Progress {
@@ -23,6 +25,7 @@ pub struct Container {
     pub record: Option<Progress>,
     pub process_lives: bool,
     pub monitor_lives: bool,
+    pub heard: Heard,
 
     pub status: Progress,
     pub is_watched: bool,
@@ -43,7 +46,7 @@ impl Container {
             (verb, step),
             (_, Step::AppArmor | Step::Volumes)
                 | (Verb::Release, Step::HostPaths | Step::Spec | Step::Commit)
-                | (Verb::Acquire, Step::Cgroup | Step::OciState | Step::Monitor)
+                | (Verb::Acquire, Step::NriListing | Step::Cgroup | Step::OciState | Step::Monitor)
         )
     }
 
@@ -59,7 +62,9 @@ impl Container {
                 self.process_lives = true;
                 self.monitor_lives = true;
             }
+            (_, Step::Nri) => self.heard.start_or_stop(verb),
             (Verb::Acquire, _) => {}
+            (Verb::Release, Step::NriListing) => self.heard.removal(),
             (Verb::Release, Step::Record) => self.record = None,
             (Verb::Release, Step::Process) if self.status == Progress::Running => self.end_process(),
             (Verb::Release, Step::Process) => self.process_lives = false,
@@ -101,6 +106,8 @@ impl Container {
             self.start_was_answered &= matches!(self.record, Some(Progress::Exited { .. }));
             self.monitor_lives = false;
             self.process_lives = false;
+            // A plugin's first Synchronize leaves it out.
+            self.heard.start_or_stop(Verb::Release);
         }
         self.status = self.record?;
         Some(match self.status {

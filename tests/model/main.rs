@@ -2,6 +2,7 @@
 //! requests, cancellations, failing steps and crashes.
 
 mod container;
+mod plugin;
 mod pod;
 mod world;
 
@@ -9,6 +10,7 @@ use belay::testing::lifecycle::{Cause, Machine, Phase, SandboxStep};
 use stateright::{Checker, Model, Property};
 
 use self::container::{Container, Progress};
+use self::plugin::Heard;
 use self::pod::{OwnAction, Pod};
 use self::world::{Action, Budget, World};
 
@@ -45,6 +47,7 @@ impl Model for Promise {
         ];
         properties.extend(of_sandboxes());
         properties.extend(of_containers());
+        properties.extend(of_nri_plugins());
         if self.0.budget.deferrals > 0 {
             properties.extend(of_deferred_dels());
         }
@@ -143,6 +146,26 @@ fn of_containers() -> Vec<Property<Promise>> {
             each_container(world, |pod, container| {
                 !container.process_lives || needed.iter().all(|step| pod.host.contains(step))
             })
+        }),
+    ]
+}
+
+fn of_nri_plugins() -> Vec<Property<Promise>> {
+    vec![
+        Property::always("plugins hear of a stop after the processes end, and before DEL and any OK", |_, world| {
+            let is_due = |pod: &Pod| pod.stop_was_answered || pod.is_releasing_network();
+            each(world, |pod| !is_due(pod) || pod.heard != Heard::Start)
+                && each_container(world, |pod, container| {
+                    (!container.process_lives || [pod.heard, container.heard] == [Heard::Start; 2])
+                        && !((pod.stop_was_answered || container.stop_was_answered) && container.heard == Heard::Start)
+                })
+        }),
+        Property::always("plugins have heard of the stop and then the removal of all that is gone", |_, world| {
+            each(world, |pod| pod.record.is_some() && !pod.is_removed || pod.heard.is_owed_nothing())
+                && each_container(world, |_, container| container.record.is_some() || container.heard.is_owed_nothing())
+        }),
+        Property::sometimes("a plugin has heard of a pod's stop", |_, world| {
+            any(world, |pod| pod.heard == Heard::Stop)
         }),
     ]
 }

@@ -8,6 +8,7 @@ use belay::testing::lifecycle::{
 };
 
 use crate::container::{Container, Progress};
+use crate::plugin::Heard;
 
 /// The id under which the sandbox's teardown asks things of the containers.
 const TEARDOWN: CallerId = CallerId(u64::MAX);
@@ -58,6 +59,7 @@ pub struct Pod {
     /// From the deferral until the DEL succeeds. The record says so.
     pub del_is_deferred: bool,
     is_retrying_del: bool,
+    pub heard: Heard,
     pub record: Option<Stage>,
     /// Whether the record says that it stays only for the DEL.
     pub is_removed: bool,
@@ -101,6 +103,7 @@ impl Pod {
             host: BTreeSet::new(),
             del_is_deferred: false,
             is_retrying_del: false,
+            heard: Heard::Nothing,
             record: None,
             is_removed: false,
             containers: Vec::new(),
@@ -169,7 +172,8 @@ impl Pod {
     /// Whose running work could fail now.
     pub fn fallible(&self) -> impl Iterator<Item = Target> {
         // The sandbox's other steps fail only if a container does.
-        let has_work = |step| ON_HOST.contains(&step) || matches!(step, SandboxStep::Record | SandboxStep::Commit);
+        let others = [SandboxStep::Record, SandboxStep::NriListing, SandboxStep::Nri, SandboxStep::Commit];
+        let has_work = |step| ON_HOST.contains(&step) || others.contains(&step);
         let sandbox = self.runner.step().filter(|(_, step)| has_work(*step)).map(|_| Target::Sandbox);
         let can_fail = |&number: &usize| {
             let runner = &self.container_runners[number];
@@ -268,6 +272,8 @@ impl Pod {
             }
             (Verb::Acquire, SandboxStep::Commit) => self.record = self.record.and(Some(Stage::Ready)),
             (Verb::Release, SandboxStep::Commit) => self.record = self.record.and(Some(Stage::heading_for(goal))),
+            (_, SandboxStep::Nri) => self.heard.start_or_stop(verb),
+            (Verb::Release, SandboxStep::NriListing) => self.heard.removal(),
             (Verb::Acquire, _) => self.host.extend(ON_HOST.contains(&step).then_some(step)),
             (Verb::Release, _) => drop(self.host.remove(&step)),
         }

@@ -73,7 +73,7 @@ fn a_belay_with_another_root_is_left_alone_even_while_it_is_down() {
         assert_eq!(report["leaks"], json!([]));
         let theirs =
             items(&report["foreign"]).iter().filter(|item| item["id"] == *id && item["owner"] == "other-belay");
-        assert_eq!(theirs.map(|item| &item["kind"]).collect::<Vec<_>>(), ["cgroup", "cgroup", "namespace", "lease"]);
+        assert_eq!(theirs.map(|item| &item["kind"]).collect::<Vec<_>>(), ["cgroup", "namespace", "lease"]);
         other.start().await?;
         assert!(other.is_ready(&id).await? && holds_lease(node, &id));
         other.sweep_clean().await

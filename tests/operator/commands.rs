@@ -116,7 +116,7 @@ fn an_unimplemented_call_is_named_with_what_to_do() {
             ("/runtime.v1.RuntimeService/CheckpointContainer", "cannot checkpoint"),
             ("/runtime.v1.RuntimeService/CheckpointPod", "cannot checkpoint"),
             ("/runtime.v1.RuntimeService/RestorePod", "cannot checkpoint or restore"),
-            ("/runtime.v1.ImageService/Later", "Kubernetes 1.36"),
+            ("/runtime.v1.ImageService/Later", "Kubernetes 1.37"),
             ("/runtime.v1alpha2.RuntimeService/Version", "CRI runtime.v1"),
             ("/containerd.services.version.v1.Version/Version", "CRI runtime.v1"),
         ] {

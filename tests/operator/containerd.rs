@@ -146,3 +146,22 @@ fn doctor_reads_every_hosts_toml() {
         says(doctor, 3, &["FAILED", "b.test_5000_/hosts.toml: line 1", "absent.crt"]).await.map(drop)
     })
 }
+
+#[test]
+fn the_settings_of_nri_and_of_its_validator_are_carried() {
+    on_node(async |_| {
+        let config = r#"version = 3
+            [plugins.'io.containerd.nri.v1.nri']
+            socket_path = "/run/plugins/nri.sock"
+            plugin_request_timeout = "10s"
+            default_validator = {enable = true, reject_oci_hook_adjustment = true, required_plugins = ["cpus"]}"#;
+        write("config.toml", config)?;
+        let settings = json_of(CONVERT, 0).await?;
+        let found = ["socket", "reject", "required-plugin"].map(|key| &settings[format!("nri-{key}")]);
+        assert_eq!(found, [&json!("/run/plugins/nri.sock"), &json!(["hooks"]), &json!(["cpus"])]);
+        says(CONVERT, 0, &["nri-request-timeout = \"10s\""]).await?;
+        write("config.toml", "version = 3\nplugins.'io.containerd.nri.v1.nri'.disable = true")?;
+        assert_eq!(json_of(CONVERT, 0).await?["nri-socket"], "");
+        Ok(())
+    })
+}

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use belay_lab::nri::{plugin, wire};
 use belay_lab::prelude::*;
 use belay_lab::process::write_executable;
 
@@ -31,7 +32,7 @@ fn a_sound_node_passes_without_a_daemon_and_nothing_is_left_behind() {
         let doctor = doctor(node)?;
         let look = format!("ls -A {:?}; cat /proc/self/mountinfo", node.dir);
         let before = sh(&look).await?;
-        let table = says(doctor, 0, &["kernel", "overlayfs    ok", "gated-bridge, host-local, portmap"]).await?;
+        let table = says(doctor, 0, &["kernel", "overlayfs    ok", "gated-bridge, portmap"]).await?;
         assert!(!table.contains("FAILED"), "{table}");
         assert_eq!(sh(&look).await?, before);
         Ok(())
@@ -212,5 +213,18 @@ fn doctor_and_a_real_start_agree_about_crun_on_v2() {
         assert_eq!(found["status"], if started.is_ok() { "ok" } else { "failed" }, "{found}");
         println!("{found}");
         belay.sweep_clean().await
+    })
+}
+
+#[test]
+fn nri_plugins_are_listed_and_one_that_was_dropped_is_a_warning() {
+    on_node(async |node| {
+        let (doctor, _belay) = (doctor(node)?, node.belay().await?);
+        let plugins = [plugin("20-gpus").start().await?, plugin("10-cpus").start().await?];
+        says(doctor, 0, &["connected: 10-cpus, 20-gpus"]).await?;
+        plugins[0].send_raw(wire::frame(7, b"a"))?;
+        eventually(async || says(doctor, 0, &["connected: 10-cpus;", "20-gpus was dropped", "channel 7"]).await)
+            .await
+            .map(drop)
     })
 }

@@ -1,8 +1,9 @@
 //! What must hold of each parser, whatever its input. Each function says whether the input was accepted.
 
 use belay::testing::formats::*;
-use belay::testing::parsers::{self, Decoder, Frame, Network, cni_addresses, type_of};
+use belay::testing::parsers::{self, Decoder, Frame, Network, NriDecoder, cni_addresses, type_of};
 use bytes::BytesMut;
+use tokio_util::codec::Decoder as _;
 
 /// A config that passes names no path, and comes back the same from a sandbox's record.
 pub fn cni_config(input: &[u8]) -> bool {
@@ -90,5 +91,23 @@ pub fn spdy(input: &[u8]) -> bool {
     };
     let at_once = decode(usize::MAX);
     assert_eq!(decode(1), at_once);
+    at_once.is_some()
+}
+
+/// Bytes mean the same whether they come at once or one by one, and no message is larger than its input.
+pub fn nri_frames(input: &[u8]) -> bool {
+    let decode = |step: usize| {
+        let (mut decoder, mut held, mut messages) = (NriDecoder::default(), BytesMut::new(), vec![]);
+        for piece in input.chunks(step) {
+            held.extend_from_slice(piece);
+            while let Some(message) = decoder.decode(&mut held).ok()? {
+                messages.push(message);
+            }
+        }
+        Some(messages)
+    };
+    let at_once = decode(usize::MAX);
+    assert_eq!(decode(1), at_once);
+    assert!(at_once.iter().flatten().map(|message| message.body.len() + 10).sum::<usize>() <= input.len());
     at_once.is_some()
 }

@@ -49,4 +49,4 @@ macro_rules! targets {
     )+};
 }
 
-targets!(cni_config, cni_result, hosts_toml, image_reference, monitor_messages, records, spdy);
+targets!(cni_config, cni_result, hosts_toml, image_reference, monitor_messages, nri_frames, records, spdy);

@@ -1,6 +1,7 @@
 //! The pieces of work whose steps the sweep cuts.
 
 use belay_lab::api::{ContainerState, LinuxContainerResources, PodSandboxConfig};
+use belay_lab::nri::{Plugin, plugin};
 use belay_lab::prelude::*;
 use belay_lab::rig::{Rig, idle};
 
@@ -36,9 +37,19 @@ impl Scenario {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Setup {
+    Plain,
+    /// Every pod names the handler `gvisor`.
+    Gvisor,
+    /// An NRI plugin is connected, and comes back after each restart.
+    Nri,
+}
+
 /// What stays the same from one trial to the next.
 pub struct Stage {
     pub scenario: Scenario,
+    pub plugin: Option<Plugin>,
     pub pod: PodSandboxConfig,
     /// Busybox with two layers more.
     app: String,
@@ -53,13 +64,13 @@ pub struct Start {
 }
 
 impl Stage {
-    /// Every pod names `handler`.
-    pub async fn set(node: &Node, scenario: Scenario, handler: &str) -> Result<(Self, Daemon)> {
+    pub async fn set(node: &Node, scenario: Scenario, setup: Setup) -> Result<(Self, Daemon)> {
         let defers = scenario == Scenario::Defer;
         node.cni.install(&Network::bridge("lab", "10.88.0.0/29").gated().set("ipMasq", defers))?;
-        let launcher = node.launcher().gvisor().failpoints();
+        let launcher = node.launcher().gvisor().failpoints().flag("--nri-request-timeout", "1h");
         let mut belay = if defers { launcher.del_hold("0") } else { launcher }.start().await?;
-        belay.cri = belay.with_handler(handler);
+        belay.cri = belay.with_handler(if setup == Setup::Gvisor { "gvisor" } else { "" });
+        let plugin = if setup == Setup::Nri { Some(plugin("10-a").reconnecting().start().await?) } else { None };
         let device = json!({"name": "0", "containerEdits": {"env": ["DEVICE=0"]}});
         std::fs::create_dir_all("/etc/cdi")?;
         std::fs::write(
@@ -73,7 +84,7 @@ impl Stage {
         let app = "lab.test/app:latest".to_owned();
         // A shared PID namespace brings the most steps.
         let pod = if scenario.pulls() { pod("web").host_network() } else { pod("web").shared_pid() };
-        Ok((Self { scenario, pod, app }, rig.belay))
+        Ok((Self { scenario, plugin, pod, app }, rig.belay))
     }
 
     pub fn restarts(&self) -> bool {

@@ -8,7 +8,7 @@ use belay_lab::gate::Gate;
 use belay_lab::prelude::*;
 use futures_util::future::{MaybeDone, maybe_done};
 
-use crate::scenario::{Scenario, Stage, Start, running_containers};
+use crate::scenario::{Scenario, Setup, Stage, Start, running_containers};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Ending {
@@ -27,14 +27,13 @@ struct Point {
 }
 
 macro_rules! sweeps {
-    ($($module:ident: $scenario:ident $(in $handler:literal)?, $($test:ident = $ending:ident),+;)+) => {$(
+    ($($module:ident: $setup:ident $scenario:ident, $($test:ident = $ending:ident),+;)+) => {$(
         mod $module {
             use super::*;
-            const HANDLER: &str = concat!("" $(, $handler)?);
             $(
                 #[test]
                 fn $test() {
-                    on_node(async |node| sweep(node, Scenario::$scenario, HANDLER, Ending::$ending).await)
+                    on_node(async |node| sweep(node, Scenario::$scenario, Setup::$setup, Ending::$ending).await)
                 }
             )+
         }
@@ -43,26 +42,31 @@ macro_rules! sweeps {
 
 // Recovery has no caller that could cancel it.
 sweeps! {
-    create: Create, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
-    launch: Launch, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
-    pull: Pull, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
-    repull: Repull, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
-    exec: Exec, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
-    resize: Resize, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
-    retire: Retire, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
-    teardown: Teardown, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
-    defer: Defer, stop = Stop, error = Error, sigkill = Sigkill;
-    recovery: Recovery, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
-    reboot: Reboot, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
-    gvisor_create: Create in "gvisor", stop = Stop, error = Error, sigkill = Sigkill;
-    gvisor_launch: Launch in "gvisor", stop = Stop, sigkill = Sigkill;
-    gvisor_teardown: Teardown in "gvisor", error = Error, sigkill = Sigkill;
+    create: Plain Create, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    launch: Plain Launch, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    pull: Plain Pull, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    repull: Plain Repull, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    exec: Plain Exec, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    resize: Plain Resize, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    retire: Plain Retire, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    teardown: Plain Teardown, stop = Stop, remove = Remove, cancel = Cancel, error = Error, sigkill = Sigkill;
+    defer: Plain Defer, stop = Stop, error = Error, sigkill = Sigkill;
+    recovery: Plain Recovery, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
+    reboot: Plain Reboot, stop = Stop, remove = Remove, error = Error, sigkill = Sigkill;
+    gvisor_create: Gvisor Create, stop = Stop, error = Error, sigkill = Sigkill;
+    gvisor_launch: Gvisor Launch, stop = Stop, sigkill = Sigkill;
+    gvisor_teardown: Gvisor Teardown, error = Error, sigkill = Sigkill;
+    nri_create: Nri Create, stop = Stop, cancel = Cancel, error = Error, sigkill = Sigkill;
+    nri_launch: Nri Launch, stop = Stop, error = Error, sigkill = Sigkill;
+    nri_teardown: Nri Teardown, error = Error, sigkill = Sigkill;
 }
 
-async fn sweep(node: &Node, scenario: Scenario, handler: &str, ending: Ending) -> Result<()> {
-    let (stage, mut belay) = Stage::set(node, scenario, handler).await?;
+async fn sweep(node: &Node, scenario: Scenario, setup: Setup, ending: Ending) -> Result<()> {
+    let (stage, mut belay) = Stage::set(node, scenario, setup).await?;
     let points = discover(node, &stage, &mut belay).await?;
     ensure!(!points.is_empty(), "{scenario:?} reached no failpoint: is this a release build?");
+    let has_nri_step = points.iter().any(|point| point.name.contains("nri"));
+    ensure!(has_nri_step == (setup == Setup::Nri), "{setup:?} {scenario:?} reached {points:?}");
     for point in &points {
         trial(node, &stage, &mut belay, point, ending).await.with_context(|| format!("{ending:?} at {point:?}"))?;
     }
@@ -156,11 +160,19 @@ async fn trial(node: &Node, stage: &Stage, belay: &mut Daemon, point: &Point, en
         Ending::Sigkill => {
             belay.kill().await?;
             drop((act, gate));
-            belay.start().await?;
+            restart(stage, belay).await?;
         }
     }
     settles(node, stage, belay, &start, ending).await?;
     clear(stage, belay).await
+}
+
+/// A plugin's new Synchronize is its only word of what has happened meanwhile.
+async fn restart(stage: &Stage, belay: &mut Daemon) -> Result<()> {
+    let synchronize = stage.plugin.as_ref().map(|plugin| plugin.script("Synchronize", ""));
+    belay.start().await?;
+    let Some(mut synchronize) = synchronize else { return Ok(()) };
+    synchronize.reached().await.map(drop)
 }
 
 /// Stops or removes the sandbox while the daemon is held, and lets the daemon go on once it has heard.
@@ -198,6 +210,8 @@ async fn is_ended(node: &Node, stage: &Stage, belay: &Daemon, sandbox: &str, end
     let is_deferred = may_defer && belay.deferred_dels().await?.iter().any(|id| id == sandbox);
     ensure!(is_deferred || !is_leased(), "its address is still leased");
     ensure!(running_containers(belay, sandbox).await?.is_empty(), "a container is running");
+    let believed = stage.plugin.as_ref().map(|plugin| plugin.beliefs().running).unwrap_or_default();
+    ensure!(believed.is_empty(), "the plugin has not heard that {believed:?} stopped");
     let left = belay.census().await?.beyond(&belay.baseline);
     ensure!(!left.names(Kind::Process).any(|name| name.ends_with(" sleep")), "a container's process lives:\n{left}");
     Ok(())
@@ -247,5 +261,7 @@ async fn clear(stage: &Stage, belay: &Daemon) -> Result<()> {
     if stage.scenario.pulls() {
         stage.check_and_remove_image(belay).await?;
     }
-    belay.sweep_clean().await
+    belay.sweep_clean().await?;
+    let Some(plugin) = &stage.plugin else { return Ok(()) };
+    plugin.knows_of_nothing().await
 }

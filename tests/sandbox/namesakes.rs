@@ -201,7 +201,7 @@ fn an_old_del_that_hangs_does_not_take_the_turn_of_a_namesakes_rollback() {
         run.await.failed(&["no route"])?;
         assert!(!holds_lease(node, &new) && holds_lease(node, &old));
         del.open();
-        belay.clean().await
+        belay.sweep_clean().await
     })
 }
 

@@ -17,7 +17,7 @@ async fn new_processes(belay: &Daemon) -> Result<Vec<u32>> {
 }
 
 #[test]
-fn a_sandbox_has_its_own_namespaces_and_no_process() {
+fn a_sandbox_has_its_own_namespaces_and_one_process() {
     on_node(async |node| {
         let belay = node.belay().await?;
         let hostname = sh("uname -n").await?;
@@ -30,8 +30,8 @@ fn a_sandbox_has_its_own_namespaces_and_no_process() {
         assert!(in_pod(&belay, &id, "ip -o link show lo").await?.contains(",UP"));
         assert_eq!(sh(format!("stat -fc %T {:?}", part(&belay, &id, "shm"))).await?, "tmpfs");
         assert_eq!(part(&belay, &id, "shm").metadata()?.mode() & 0o7777, 0o1777);
-        eventually(async || new_processes(&belay).await?.is_empty().then_some(()).context("the pod has a process"))
-            .await?;
+        let has_only_init = async || (new_processes(&belay).await?.len() == 1).then_some(()).context("not one process");
+        eventually(has_only_init).await?;
         belay.sweep_clean().await
     })
 }

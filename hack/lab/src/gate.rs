@@ -13,10 +13,8 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{mpsc, watch};
 
-use crate::process::{is_running, quote};
+use crate::process::{is_running, quote, write_executable};
 use crate::wait::bounded;
-
-use crate::process::write_executable;
 
 /// One arrival at a point.
 #[derive(Clone, Debug)]
@@ -95,7 +93,7 @@ impl Gates {
         Ok(gates)
     }
 
-    fn new(address: String) -> Self {
+    pub(crate) fn new(address: String) -> Self {
         Self { address, start: Instant::now(), state: Arc::default() }
     }
 
@@ -163,9 +161,17 @@ impl Gates {
         if stream.read_line(&mut line).await.is_err() || !line.ends_with('\n') {
             return;
         }
-        let Some(mut answer) = self.arrive(line.trim_end_matches('\n')) else { return };
-        let answer = answer.wait_for(Option::is_some).await.ok().and_then(|answer| answer.clone());
-        let _ = stream.write_all(format!("{}\n", answer.unwrap_or_default()).as_bytes()).await;
+        let answer = self.pass(line.trim_end_matches('\n')).await;
+        let _ = stream.write_all(format!("{answer}\n").as_bytes()).await;
+    }
+
+    /// Arrives at once. The future gives the answer, which is empty if no gate has matched or it was opened.
+    pub(crate) fn pass(&self, line: &str) -> impl Future<Output = String> + use<> {
+        let gate = self.arrive(line);
+        async move {
+            let Some(mut answer) = gate else { return String::new() };
+            answer.wait_for(Option::is_some).await.ok().and_then(|answer| answer.clone()).unwrap_or_default()
+        }
     }
 
     fn arrive(&self, line: &str) -> Option<watch::Receiver<Option<String>>> {

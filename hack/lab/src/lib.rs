@@ -16,6 +16,7 @@ pub mod inspect;
 pub mod kubeadm;
 pub mod netns;
 pub mod node;
+pub mod nri;
 pub mod process;
 pub mod registry;
 pub mod request;

@@ -52,6 +52,17 @@ impl Runtime {
             Self::Containerd => tuned_containerd(node, false).await,
         }
     }
+
+    /// Adds to the config that `launcher` has written. belay always enforces them.
+    pub fn enforce_required_plugins(self, node: &Node) -> Result<()> {
+        let settings = match self {
+            Self::Belay => return Ok(()),
+            Self::Crio => "[crio.nri.default_validator]\nnri_enable_default_validator = true",
+            Self::Containerd => "[plugins.'io.containerd.nri.v1.nri'.default_validator]\nenable = true",
+        };
+        let path = node.dir.join(format!("{}.toml", self.program()));
+        Ok(fs::write(&path, format!("{}\n{settings}", fs::read_to_string(&path)?))?)
+    }
 }
 
 impl Display for Runtime {

@@ -10,6 +10,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::{Client, Manifest};
+use crate::api::PodSandboxConfig;
 use crate::wait::time_limit;
 
 const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -97,6 +98,14 @@ pub struct Pod {
 impl Pod {
     pub fn path(&self) -> String {
         format!("{PODS}/{}", self.name)
+    }
+
+    /// What kubelet would send for it.
+    pub fn sandbox_config(&self) -> PodSandboxConfig {
+        crate::request::pod(&self.name).annotation("kubernetes.io/config.source", "api").with(|config| {
+            config.meta().namespace = "default".into();
+            config.meta().uid = self.uid.clone();
+        })
     }
 
     pub fn versions(&self) -> Vec<Value> {

@@ -18,6 +18,8 @@ pub enum Speed {
     PerConnection(u32),
     /// As a slow line gives.
     InAll(u32),
+    /// Both limits, and each request waits before it is answered.
+    Distant { line: u32, connection: u32, latency: Duration },
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,6 +51,12 @@ impl Link {
         self.0.lock().unwrap().traffic
     }
 
+    pub async fn delay_request(&self) {
+        if let Speed::Distant { latency, .. } = self.change(|state| state.speed) {
+            tokio::time::sleep(latency).await;
+        }
+    }
+
     pub async fn send(&self, stream: &mut (impl AsyncWrite + Unpin), body: &[u8]) -> io::Result<()> {
         self.change(|state| {
             state.sending += 1;
@@ -57,8 +65,12 @@ impl Link {
         let send = async {
             let mut free_at = None;
             for slice in body.chunks(SLICE) {
-                if let Some(due) = self.change(|state| state.schedule(slice.len(), &mut free_at)) {
-                    sleep_until(due).await;
+                let speed = self.change(|state| state.speed);
+                if let Speed::PerConnection(connection) | Speed::Distant { connection, .. } = speed {
+                    sleep_until(schedule(slice.len(), connection, &mut free_at)).await;
+                }
+                if let Speed::InAll(line) | Speed::Distant { line, .. } = speed {
+                    sleep_until(self.change(|state| schedule(slice.len(), line, &mut state.free_at))).await;
                 }
                 stream.write_all(slice).await?;
                 self.change(|state| state.traffic.bytes += slice.len());
@@ -75,16 +87,10 @@ impl Link {
     }
 }
 
-impl State {
-    fn schedule(&mut self, bytes: usize, connection_free_at: &mut Option<Instant>) -> Option<Instant> {
-        /// A sender that woke late may catch up by this much, so that timers do not lower the speed.
-        const SLACK: Duration = Duration::from_millis(50);
-        let (free_at, speed) = match self.speed {
-            Speed::Unlimited => return None,
-            Speed::PerConnection(speed) => (connection_free_at, speed),
-            Speed::InAll(speed) => (&mut self.free_at, speed),
-        };
-        let start = free_at.map_or_else(Instant::now, |free_at| free_at.max(Instant::now() - SLACK));
-        Some(*free_at.insert(start + Duration::from_secs(bytes as u64) / speed))
-    }
+/// When these bytes have been sent.
+fn schedule(bytes: usize, speed: u32, free_at: &mut Option<Instant>) -> Instant {
+    /// A sender that woke late may catch up by this much, so that timers do not lower the speed.
+    const SLACK: Duration = Duration::from_millis(50);
+    let start = free_at.map_or_else(Instant::now, |free_at| free_at.max(Instant::now() - SLACK));
+    *free_at.insert(start + Duration::from_secs(bytes as u64) / speed)
 }

@@ -211,6 +211,7 @@ impl Registry {
     async fn serve(self, mut stream: BufReader<TcpStream>) -> io::Result<()> {
         loop {
             let mut request = Request::read(&mut stream).await?;
+            self.link.delay_request().await;
             let Some((fault, events)) = self.arrive(&request) else {
                 send(&self.link, &mut stream, &request, &self.answer(&request)).await?;
                 continue;

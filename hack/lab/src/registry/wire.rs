@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
+use std::time::Instant;
 
 use bytes::Bytes;
 use serde_json::json;
@@ -17,6 +18,7 @@ pub struct Request {
     /// By lower-case name.
     pub headers: BTreeMap<String, String>,
     pub body: String,
+    pub arrived: Instant,
 }
 
 impl Request {
@@ -33,7 +35,7 @@ impl Request {
         }
         let mut words = first.split(' ').map(str::to_owned);
         let (method, target) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
-        let mut request = Self { method, target, headers, body: String::new() };
+        let mut request = Self { method, target, headers, body: String::new(), arrived: Instant::now() };
         let length = request.header("content-length").parse().unwrap_or(0);
         stream.take(length).read_to_string(&mut request.body).await?;
         Ok(request)
@@ -44,9 +46,12 @@ impl Request {
         self.headers.get(name).map_or("", String::as_str)
     }
 
-    /// Whether `METHOD TARGET` contains each word of the pattern.
+    /// Whether `METHOD TARGET` contains each word of the pattern. The word `RANGE` stands for that header.
     pub fn matches(&self, pattern: &str) -> bool {
-        pattern.split_whitespace().all(|word| self.method == word || self.target.contains(word))
+        pattern.split_whitespace().all(|word| match word {
+            "RANGE" => self.headers.contains_key("range"),
+            _ => self.method == word || self.target.contains(word),
+        })
     }
 
     /// What it asks for of a blob of this size, if it asks for a part.

@@ -3,8 +3,16 @@
 use super::report::{Line, round};
 use super::rows::{Column, Row};
 
-const ROWS: [Row; 6] =
-    [Row::RunBridge, Row::StartContainer, Row::StartMany, Row::DeleteMany, Row::PodMemory, Row::IdleMemory];
+const ROWS: [Row; 8] = [
+    Row::RunBridge,
+    Row::StartContainer,
+    Row::StartMany,
+    Row::DeleteMany,
+    Row::PodMemory,
+    Row::IdleMemory,
+    Row::ColdInit,
+    Row::ColdPods,
+];
 const PANEL: (usize, usize) = (420, 108);
 const LONGEST_BAR: f64 = 240.0;
 const STYLE: &str = "text { font: 13px system-ui, sans-serif; fill: #1f2328 } .title { font-weight: 600 } \

@@ -29,12 +29,17 @@ pub async fn measure(node: &Node, runtime: Runtime) -> Result<Samples> {
         // kubelet's loops have periods of their own, and the pods must not fall in step with them.
         sleep(Duration::from_millis(fastrand::u64(..200))).await;
         let created = Timestamp::now();
-        cluster.pods.create(&manifest).await?.ready().await?;
-        let log = sh(format!("cat /var/log/pods/default_{name}_*/*/0.log")).await?;
-        let logged: Timestamp = log.split(' ').next().context("an empty log")?.parse()?;
+        let logged = first_output(&cluster, &manifest).await?;
         if index > 0 {
             samples.add(Row::FirstInstruction, runtime.into(), logged.duration_since(created).as_secs_f64() * 1e3);
         }
     }
     Ok(samples)
+}
+
+/// Creates a pod, and returns the time of the first line in the log of its container `main`.
+pub async fn first_output(cluster: &Cluster<'_>, manifest: &Manifest) -> Result<Timestamp> {
+    cluster.pods.create(manifest).await?.ready().await?;
+    let log = sh(format!("cat /var/log/pods/default_{}_*/main/0.log", manifest.name())).await?;
+    Ok(log.split(' ').next().context("an empty log")?.parse()?)
 }

@@ -12,7 +12,7 @@ use super::pull::{load, store};
 use super::rows::{Column, Row, Samples};
 use crate::runtimes::{containerd, containerd_with_ranges};
 use belay_lab::daemon::Daemon;
-use belay_lab::image::{Artifact, Image, Layer, noise};
+use belay_lab::image::{Artifact, Entry, Image, Layer, noise};
 use belay_lab::node::Node;
 use belay_lab::process::sh;
 use belay_lab::registry::{Registry, Speed};
@@ -26,6 +26,7 @@ pub async fn measure(node: &Node, row: Row, column: Column, cache: &Path) -> Res
     let registry = Registry::start(node).await?;
     let (image, speed) = match row {
         Row::PullLayer => (load(&cache.join(REAL_FILES))?, Speed::Unlimited),
+        Row::PullFiles => (of_small_files(), Speed::Unlimited),
         Row::PullRanges => (of_noise(&[256]), OBJECT_STORE),
         Row::PullConnections => (of_noise(&[256]), LINE),
         _ => (of_noise(&[256, 40, 20]), LINE),
@@ -36,7 +37,7 @@ pub async fn measure(node: &Node, row: Row, column: Column, cache: &Path) -> Res
     let launcher = match column {
         Column::Floor => {
             let url = format!("{}/v2/large/blobs/{}", registry.url(), image.layers[0].digest);
-            let unpack = if row == Row::PullLayer { "tar -xz && sync --file-system ." } else { "cat >/dev/null" };
+            let unpack = if row <= Row::PullFiles { "tar -xz && sync --file-system ." } else { "cat >/dev/null" };
             let script = format!("cd {:?}; mkdir floor; cd floor; curl -sSf --noproxy '*' {url} | {unpack}", node.dir);
             samples.time(row, column, sh(script)).await?;
             return Ok(samples);
@@ -83,6 +84,12 @@ async fn interrupt(daemon: &mut Daemon, registry: &Registry, name: &str, after: 
 fn of_noise(sizes: &[usize]) -> Artifact {
     Image::of(sizes.iter().map(|&size| Layer::default().file(&format!("{size}"), noise(size as u64, size * MIB))))
         .build()
+}
+
+/// As a large tree of packages has them: 200 in a directory, of up to 2 KiB.
+fn of_small_files() -> Artifact {
+    let file = |index: u64| Entry::file(&format!("{}/{index}", index / 200), noise(index, index as usize % 2048));
+    Image::of([Layer::of((0..200_000).map(file)).gzip()]).build()
 }
 
 /// Packs the first 750 MiB of this machine's programs and libraries into one layer, unless that has been done.

@@ -1,6 +1,7 @@
 //! hack/bench: belay against the floor and against other runtimes. docs/development/performance.md has the method.
 
 mod chart;
+mod cold_start;
 mod first_instruction;
 mod floor;
 mod growth;
@@ -58,6 +59,7 @@ pub enum Job {
     Pull { runtime: Runtime, is_synced: bool, image: PathBuf },
     LargePull { row: Row, column: Column, cache: PathBuf },
     FirstInstruction { runtime: Runtime },
+    ColdStart { runtime: Runtime, row: Row },
     Idle { runtime: Runtime },
     Growth,
 }
@@ -69,6 +71,7 @@ pub async fn measure(node: &Node, job: Job) -> Result<Samples> {
         Job::Pull { runtime, is_synced, image } => pull::measure(node, runtime, is_synced, &image).await,
         Job::LargePull { row, column, cache } => large_pulls::measure(node, row, column, &cache).await,
         Job::FirstInstruction { runtime } => first_instruction::measure(node, runtime).await,
+        Job::ColdStart { runtime, row } => cold_start::measure(node, runtime, row).await,
         Job::Idle { runtime } => idle::measure(node, runtime).await,
         Job::Growth => growth::measure(node).await,
     }
@@ -171,6 +174,11 @@ fn plan(options: &Options, rows: &[Row], runtimes: &[Runtime]) -> Result<Vec<Ste
     }
     for &runtime in runtimes.iter().filter(|_| wants(&[Row::FirstInstruction])) {
         steps.push(Step { name: format!("{runtime} under a kubelet"), job: Job::FirstInstruction { runtime } });
+    }
+    for row in [Row::ColdInit, Row::ColdPods].into_iter().filter(|row| rows.contains(row)) {
+        let step =
+            |&runtime| Step { name: format!("{runtime}: {}", row.spec().title), job: Job::ColdStart { runtime, row } };
+        steps.extend(runtimes.iter().map(step));
     }
     for &runtime in runtimes.iter().filter(|_| wants(&[Row::IdleCpu, Row::ScrapedCpu])) {
         steps.push(Step { name: format!("{runtime} idle under a kubelet"), job: Job::Idle { runtime } });

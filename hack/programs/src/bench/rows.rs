@@ -27,7 +27,10 @@ pub enum Row {
     IdleCpu,
     ScrapedCpu,
     FirstInstruction,
+    ColdInit,
+    ColdPods,
     PullLayer,
+    PullFiles,
     PullRanges,
     PullConnections,
     PullCancelled,
@@ -117,7 +120,13 @@ impl Row {
             // Nearly all of this is kubelet's time.
             Self::ScrapedCpu => ("The same with kubelet's own, scraped every 15 s", "ms/s", Vec::new()),
             Self::FirstInstruction => ("From the API server to a pod's first output", "ms", peers()),
-            Self::PullLayer => ("750 MiB of real files in one layer, from loopback", "ms", both_containerds()),
+            Self::ColdInit => ("Cold start: 380 MiB after an init container of 10 s", "s", floor(1.35)),
+            Self::ColdPods => ("Cold start: twelve pods, each with its own 32 MiB", "s", floor(1.35)),
+            Self::PullLayer => {
+                let targets = [Containerd, ContainerdWithRanges].map(|column| Target { factor: 0.7, column });
+                ("750 MiB of real files in one layer, from loopback", "ms", targets.into())
+            }
+            Self::PullFiles => ("200,000 small files in one layer, from loopback", "ms", Vec::new()),
             Self::PullRanges => ("256 MiB at 10 MiB/s a connection", "ms", both_containerds()),
             Self::PullConnections => ("256 MiB over a line of 40 MiB/s", "connections at most", Vec::new()),
             Self::PullCancelled => ("316 MiB, cancelled at 60%", "times sent", Vec::new()),

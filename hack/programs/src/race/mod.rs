@@ -1,5 +1,6 @@
 //! hack/race: races against any CRI runtime, judged only by its answers and by what the node holds.
 
+mod nri;
 mod scenarios;
 pub mod stage;
 pub mod storm;
@@ -130,7 +131,12 @@ pub async fn play(node: &Node, Job { runtime, race, seed, grace }: Job) -> Resul
         Race::Scenario(Scenario::CutStorm) => Storm::Cuts { count: 200, limit: None },
         Race::Scenario(Scenario::KillStorm) => Storm::Kills { count: 25, limit: None },
         Race::Scenario(scenario) => {
-            let mut stage = Stage::set(node, runtime, &Network::bridge("lab", "10.88.0.0/24").gated()).await?;
+            let launcher = runtime.launcher(node).await?;
+            if scenario == Scenario::HungRequiredPlugin {
+                runtime.enforce_required_plugins(node)?;
+            }
+            let network = Network::bridge("lab", "10.88.0.0/24").gated();
+            let mut stage = Stage::set_with(node, runtime, launcher, &network).await?;
             let mut verdict = scenarios::play(scenario, &mut stage).await?;
             verdict.weigh(&stage.collect(grace).await?);
             return Ok(verdict);

@@ -53,6 +53,16 @@ pub enum Scenario {
     KillInAdd,
     /// SIGKILL during CNI DEL
     KillInDel,
+    /// The caller leaves while the third NRI plugin hears RunPodSandbox
+    CancelInNri,
+    /// The first NRI plugin fails StopPodSandbox
+    FailedNriStop,
+    /// A pod from before a restart ends under an NRI plugin
+    RestartWithNri,
+    /// An NRI plugin registers during a long graceful stop
+    RegisterInStop,
+    /// A required NRI plugin hangs
+    HungRequiredPlugin,
     /// 200 creates cut at random instants
     CutStorm,
     /// 25 SIGKILLs during churn
@@ -77,6 +87,11 @@ pub async fn play(scenario: Scenario, stage: &mut Stage<'_>) -> Result<Verdict> 
         Scenario::RemoveInCreate => race.remove_in_create().await,
         Scenario::KillInAdd => race.kill_in_add().await,
         Scenario::KillInDel => race.kill_in_del().await,
+        Scenario::CancelInNri => race.cancel_in_nri().await,
+        Scenario::FailedNriStop => race.fail_nri_stop().await,
+        Scenario::RestartWithNri => race.restart_with_nri().await,
+        Scenario::RegisterInStop => race.register_in_stop().await,
+        Scenario::HungRequiredPlugin => race.hang_required_plugin().await,
         Scenario::CutStorm | Scenario::KillStorm => unreachable!("a storm sets its own stage"),
     }?;
     // What will not go now is left to the garbage collection.
@@ -85,10 +100,10 @@ pub async fn play(scenario: Scenario, stage: &mut Stage<'_>) -> Result<Verdict> 
     Ok(race.verdict)
 }
 
-struct Race<'a, 'n> {
-    stage: &'a mut Stage<'n>,
-    pod: PodSandboxConfig,
-    verdict: Verdict,
+pub(super) struct Race<'a, 'n> {
+    pub stage: &'a mut Stage<'n>,
+    pub pod: PodSandboxConfig,
+    pub verdict: Verdict,
 }
 
 impl Race<'_, '_> {

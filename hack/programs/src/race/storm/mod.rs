@@ -25,6 +25,7 @@ pub use self::neighbours::Neighbours;
 use super::stage::Stage;
 use super::verdict::{Grade, Verdict, prompt};
 use crate::runtimes::Runtime;
+use belay_lab::cluster::Cluster;
 use belay_lab::cni::Network;
 use belay_lab::node::Node;
 
@@ -46,7 +47,7 @@ pub enum Storm {
         #[arg(long)]
         limit: Option<u64>,
     },
-    /// Cancel, kill, send wrong bytes and fill the disk, at random instants of pulls that come in ranges
+    /// Cancel, kill, send wrong bytes and fill the disk, at random instants of pulls and prefetches
     Pulls {
         #[arg(default_value_t = 300)]
         count: u64,
@@ -86,6 +87,7 @@ impl Storm {
         let bridge = Network::bridge("lab", "10.88.0.0/23");
         // Gates tell of each ADD that had no DEL, but remember every call, which a long storm cannot afford.
         let is_counted = matches!(self, Self::Cuts { .. } | Self::Kills { .. });
+        let mut api_server = None;
         let mut stage = match self {
             Self::Deletions(_) => deletions::set_stage(node, runtime, &bridge.gated()).await?,
             Self::FailingDels(FailingDels { hold, .. }) => {
@@ -95,7 +97,9 @@ impl Storm {
             Self::Backlog { .. } => {
                 stage_for_dels(node, runtime, &Network::bridge("lab", "10.88.0.0/16").gated(), 0, 60).await?
             }
-            Self::Pulls { .. } => pulls::set_stage(node, runtime, &bridge).await?,
+            Self::Pulls { .. } => {
+                pulls::set_stage(node, runtime, api_server.insert(Cluster::start(node).await?), &bridge).await?
+            }
             _ => Stage::set(node, runtime, &if is_counted { bridge.gated() } else { bridge }).await?,
         };
         // The storm's cluster must last until the census is taken.
@@ -106,7 +110,10 @@ impl Storm {
         let summary = match *self {
             Self::Cuts { count, limit } => cuts::run(&stage, &faults, seed, Goal::new(count, limit)).await?,
             Self::Kills { count, limit } => kills::run(&mut stage, &faults, seed, Goal::new(count, limit)).await?,
-            Self::Pulls { count } => pulls::run(&mut stage, &faults, seed, Goal::new(count, None)).await?,
+            Self::Pulls { count } => {
+                let cluster = api_server.as_ref().expect("its stage has one");
+                pulls::run(&mut stage, cluster, &faults, seed, Goal::new(count, None)).await?
+            }
             Self::Steady { seconds, pods } => {
                 steady::run(&stage, &faults, seed, Duration::from_secs(seconds), pods.into()).await?
             }

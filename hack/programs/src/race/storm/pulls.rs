@@ -1,4 +1,5 @@
-//! Cancels, kills, wrong bytes and a full disk, at random instants of pulls that come in ranges.
+//! Cancels, kills, wrong bytes and a full disk, at random instants of pulls that come in ranges. Each round has a pod
+//! of the API server, whose images belay begins to prefetch.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -14,6 +15,7 @@ use tokio::time::sleep;
 use super::{Faults, Goal, Tally, dice};
 use crate::race::stage::Stage;
 use crate::runtimes::Runtime;
+use belay_lab::cluster::{Cluster, Manifest};
 use belay_lab::cni::Network;
 use belay_lab::cri::Call;
 use belay_lab::daemon::Daemon;
@@ -30,9 +32,14 @@ const SPEED: Speed = Speed::PerConnection(5 << 20);
 const EVENTS: [&str; 7] = ["cancel", "kill", "wrong bytes", "cut", "429", "full disk", "damage on disk"];
 
 /// Its root is a disk that is small enough to fill.
-pub async fn set_stage<'a>(node: &'a Node, runtime: Runtime, network: &Network) -> Result<Stage<'a>> {
+pub async fn set_stage<'a>(
+    node: &'a Node,
+    runtime: Runtime,
+    cluster: &Cluster<'a>,
+    network: &Network,
+) -> Result<Stage<'a>> {
     ensure!(runtime == Runtime::Belay, "this storm looks into belay's own store");
-    let launcher = node.launcher();
+    let launcher = cluster.belay();
     sh(format!("mount -t tmpfs -o X-mount.mkdir,size=400M tmpfs {:?}", launcher.root)).await?;
     Stage::set_with(node, runtime, launcher, network).await
 }
@@ -44,7 +51,13 @@ struct Served {
     seeds: [u64; 2],
 }
 
-pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, goal: Goal) -> Result<String> {
+pub async fn run(
+    stage: &mut Stage<'_>,
+    cluster: &Cluster<'_>,
+    faults: &Faults,
+    seed: u64,
+    goal: Goal,
+) -> Result<String> {
     let registry = Registry::start(stage.node).await?;
     let serve = |index| {
         let seeds = [IMAGES, index];
@@ -56,11 +69,21 @@ pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, goal: Goal) 
     let mut dice = dice(seed, 0);
     let events = Tally::default();
     let outcomes = Tally::default();
+    let (mut round, mut prefetches) = (0, 0);
     registry.set_speed(SPEED);
     while goal.is_open(events.total()) && faults.is_empty() {
         let event = EVENTS[dice.usize(..EVENTS.len())];
         let wanted = [(); 2].map(|()| &images[dice.usize(..images.len())]);
-        let pulls = wanted.map(|image| belay.pull(&image.name));
+        round += 1;
+        // One of its images is not always pulled.
+        let manifest = Manifest::new(&format!("round-{round}"), &wanted[0].name);
+        let second = serde_json::json!({"image": images[dice.usize(..images.len())].name});
+        let object = cluster.pods.create(&manifest.add("containers", "second", "", second)).await?;
+        let pod = object.sandbox_config().host_network();
+        let sandbox = belay.run(&pod).await?;
+        sleep(Duration::from_millis(dice.u64(..400))).await;
+        prefetches += belay.pulls().await?.iter().filter(|pull| pull["state"] == "prefetching").count();
+        let pulls = wanted.map(|image| belay.pull_for(&image.name, &pod));
         sleep(Duration::from_millis(dice.u64(..1200))).await;
         let is_under_way = !pulls.iter().all(Call::is_finished);
         let fault = |fault| Some(registry.on_first(2, "GET /blobs/", fault));
@@ -81,6 +104,8 @@ pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, goal: Goal) 
             answer.err().filter(|_| is_harmless).inspect(|status| faults.add(format!("after a {event}: {status}")));
         }
         let _ = fs::remove_file(belay.root.join("filler"));
+        belay.remove(&sandbox).await?;
+        object.force_delete().await?;
         faults.note(check_and_remove(belay, &images).await.context(event));
         // A fault that came after both pulls has tested nothing.
         if is_under_way {
@@ -97,9 +122,9 @@ pub async fn run(stage: &mut Stage<'_>, faults: &Faults, seed: u64, goal: Goal) 
     faults.note(eventually(is_tidy).await);
     faults.note(check_and_remove(belay, &images).await);
     let ranges = registry.requests("GET /blobs/").iter().filter(|request| !request.header("range").is_empty()).count();
-    ensure!(ranges > 0, "no range was asked for");
+    ensure!(ranges > 0 && prefetches > 0, "only {ranges} ranges and {prefetches} prefetches were seen");
     Ok(format!(
-        "{} rounds of two pulls ({events}), with {ranges} ranges; pulls not cancelled: {outcomes}",
+        "{} rounds of two pulls ({events}), with {ranges} ranges, beside {prefetches} prefetches; pulls not cancelled: {outcomes}",
         events.total()
     ))
 }
