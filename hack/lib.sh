@@ -124,6 +124,8 @@ need_kubernetes() {
 # Puts a debug build of each released format on PATH, as belay-format-N, if this clone has its commit.
 need_releases() {
     local format commit out=$target/tools/releases
+    # Cargo would mistake the release's packages for today's, unless their profiles differ.
+    local apart=(--config=profile.dev.package.{belay,belay-lab}.codegen-units=255)
     PATH=$PATH:$out
     while read -r format commit; do
         if have "belay-format-$format" || ! git -C "$repo" cat-file -e "$commit" 2>/dev/null; then continue; fi
@@ -131,7 +133,7 @@ need_releases() {
         mkdir -p "$out/$commit/source"
         git -C "$repo" archive "$commit" | tar -x -C "$out/$commit/source"
         # With a test among the targets, most dependencies get the same features as for our tests, and are compiled once.
-        (cd "$out/$commit/source" && cargo build --locked --workspace --bins --test critest --target-dir "$target")
+        (cd "$out/$commit/source" && cargo build --locked --workspace --bins --test critest --target-dir "$target" "${apart[@]}")
         mv "$target"/debug/belay{,-monitor} "$out/$commit/"
         ln -s "$commit/belay" "$out/belay-format-$format"
     done <"$repo/tests/compat/releases.txt"

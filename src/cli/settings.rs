@@ -99,8 +99,9 @@ impl Settings {
         if let Ok(Some(time)) = self.matches.try_get_one::<Duration>(id) {
             return Some(i64::try_from(time.as_secs()).map_or("forever".into(), Value::Integer));
         }
+        let is_count = setting.get_value_names().is_some_and(|names| names == ["COUNT"]);
         let text = |text: &OsStr| match text.to_string_lossy().parse() {
-            Ok(switch) if is_of_type::<bool>(setting) => Value::Boolean(switch),
+            Ok(switch_or_count) if is_count || is_of_type::<bool>(setting) => switch_or_count,
             _ => Value::from(text.to_string_lossy().into_owned()),
         };
         let mut values: Vec<_> = match self.matches.try_get_many::<PathBuf>(id) {

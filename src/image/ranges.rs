@@ -181,7 +181,9 @@ impl<'a> Fetch<'a> {
     async fn request(&self, asked: Piece<'_>, is_alone: bool, with_range: bool) -> Result<(), Failure> {
         let download = self.download;
         let missing = download.missing(asked.start);
-        let wanted = if with_range { missing.start..download.end_of_gap(asked.start) } else { 0..download.size };
+        let next_taken = lock(&self.taken).range(asked.start + 1..).next().copied().unwrap_or(download.size);
+        let wanted =
+            if with_range { missing.start..download.end_of_gap(asked.start).min(next_taken) } else { 0..download.size };
         let is_range = wanted != (0..download.size);
         self.has_asked_for_range.fetch_or(is_range, Relaxed);
         self.store.priority.wait_for_turn(self.blob).await;

@@ -79,7 +79,11 @@ impl PluginRunner<'_> {
 pub async fn status(network: &Network, helper_cgroup: &HelperCgroup) -> Result<()> {
     for plugin in network.plugins.iter().filter(|_| network.speaks_at_least("1.1.0")) {
         let answer = run(prepare(network, "STATUS", plugin, None, helper_cgroup, STATUS_TIMEOUT)?).await;
-        helper_cgroup.remove_without_killing().await?;
+        if answer.is_ok() {
+            helper_cgroup.remove_without_killing().await?
+        } else {
+            helper_cgroup.kill().await?
+        }
         answer.with_context(|| format!("CNI STATUS ({})", type_of(plugin)))?;
     }
     Ok(())

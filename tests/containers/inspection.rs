@@ -30,6 +30,7 @@ async fn containerds_keys_are_there_also_after_a_restart(rig: &mut Rig<'_>) -> R
     assert_eq!(container["sandboxID"], pod.id);
     assert_eq!(container["config"]["envs"][0], json!({"key": "GREETING", "value": "grüß \"dich\""}));
     assert_eq!(container["runtimeSpec"]["annotations"]["io.kubernetes.cri.sandbox-name"], "web");
+    assert_eq!(container["runtimeSpec"]["root"]["path"], "rootfs");
     // Falco and Cilium find the id by this form.
     assert!(sh(format!("cat /proc/{pid}/cgroup")).await?.contains(&format!("/crio-{id}.scope")));
 

@@ -142,8 +142,10 @@ fn an_images_labels_and_annotations_name_no_image_and_reach_no_container() {
         assert!(!format!("{container:?}").contains("victim"));
         let root = belay.root.display();
         let state = belay.state.display();
-        let written =
-            sh(format!("find {root} {state} -name rootfs -prune -o -name '*.json*' -type f -exec cat {{}} +")).await?;
+        let written = sh(format!(
+            "find {root}/containers {root}/pods {state} -name rootfs -prune -o -name '*.json*' -type f -exec cat {{}} +"
+        ))
+        .await?;
         assert!(written.contains("ociVersion") && !written.contains("victim"));
         Ok(())
     })

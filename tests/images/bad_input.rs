@@ -164,6 +164,9 @@ fn a_full_disk_fails_the_pull_and_does_not_hinder_removal() {
         belay.pull(&second).await.failed(&["No space left"])?;
         belay.remove_image(&first).await?;
         nothing_left(&belay).await?;
+        // What the removal has freed is kept for pods.
+        belay.pull(&second).await.failed(&["kept for pods"])?;
+        std::fs::remove_file(root.join("fill1M"))?;
         belay.pull(&second).await?;
         Ok(())
     })

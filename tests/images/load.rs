@@ -163,7 +163,7 @@ fn pulls_past_their_share_of_open_files_are_refused_and_pods_still_run() {
         let registry = Registry::start(node).await?;
         let silence = registry.on("", Fault::Silence);
         let name = registry.push("app", &small(&["a"]));
-        let pulls: Vec<_> = (0..100).map(|_| belay.pull(&name)).collect();
+        let pulls: Vec<_> = (0..100).map(|index| belay.pull(&format!("{name}-{index}"))).collect();
         until_requested(&registry, "", pulls.len()).await?;
         let refused = belay.with_deadline(belay_lab::wait::time_limit()).pull(&name).await;
         refused.refused(Code::ResourceExhausted, &["100 connections", "open files"])?;

@@ -85,7 +85,9 @@ fn a_stall_timeout_of_zero_waits() {
 fn neither_a_slow_download_nor_a_slow_unpack_is_a_stall() {
     on_node(async |node| {
         let timeout = stretch(Duration::from_secs(2)).as_secs();
-        let belay = node.launcher().failpoints().flag("--pull-stall-timeout", timeout.to_string()).start().await?;
+        let belay = node.launcher().failpoints().flag("--pull-stall-timeout", timeout.to_string());
+        // So a second request could only be a retry.
+        let belay = belay.flag("--pull-connections", "1").start().await?;
         let registry = Registry::start(node).await?;
         let image = Image::of([Layer::default().file("big", vec![1; 16 << 20]), crate::data_layer("slow")]).build();
         let mut crawl = registry.on(&image.layers[1].digest, Fault::Crawl(10));

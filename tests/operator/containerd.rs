@@ -50,7 +50,7 @@ fn version_3_with_a_base_spec_and_a_drop_in_is_carried_whole() {
             "rlimit": ["nofile=65536:1048576"], "cgroup-driver": "systemd", "oci-runtime": null, "selinux": "off",
             "registry-config-dir": ["/etc/containerd/certs.d", "/etc/docker/certs.d"],
             "enable-unprivileged-ports": false, "device-ownership-from-security-context": true,
-            "max-container-log-line-size": "unlimited", "pinned-image": ["example.test/agent:1"],
+            "pull-connections": 8, "max-container-log-line-size": "unlimited", "pinned-image": ["example.test/agent:1"],
             "cni-bin-dir": ["/home/cni/bin"], "cni-conf-template": "/home/cni.template",
             "runtime-handler": {"nvidia": nvidia},
         });
@@ -163,5 +163,16 @@ fn the_settings_of_nri_and_of_its_validator_are_carried() {
         write("config.toml", "version = 3\nplugins.'io.containerd.nri.v1.nri'.disable = true")?;
         assert_eq!(json_of(CONVERT, 0).await?["nri-socket"], "");
         Ok(())
+    })
+}
+
+#[test]
+fn a_default_runtime_that_is_not_defined_is_named() {
+    on_node(async |_| {
+        write(
+            "config.toml",
+            "version = 2\nplugins.'io.containerd.grpc.v1.cri'.containerd.default_runtime_name = 'gpu'",
+        )?;
+        says(CONVERT, 3, &["default_runtime_name: no runtime of that name"]).await.map(drop)
     })
 }

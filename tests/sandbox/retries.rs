@@ -137,3 +137,17 @@ fn failed_creates_leave_nothing_for_the_next_start_to_trip_over() {
         belay.sweep_clean().await
     })
 }
+
+#[test]
+fn a_del_that_fails_leaves_no_child() {
+    on_node(async |node| {
+        let belay = node.belay().await?;
+        let id = belay.run(&pod("web")).await?;
+        let pid_file = node.dir.join("child");
+        let del = node.cni.hold_first(1, "DEL:before");
+        del.answer(&format!("setsid sleep 600 </dev/null >/dev/null 2>&1 & echo $! >{pid_file:?}; fail busy"));
+        belay.stop(&id).await.failed(&["busy"])?;
+        assert!(!belay_lab::process::is_running(std::fs::read_to_string(pid_file)?.trim().parse()?));
+        belay.sweep_clean().await
+    })
+}

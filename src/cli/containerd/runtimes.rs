@@ -32,6 +32,9 @@ impl Conversion {
         let default = containerd.text("default_runtime_name").unwrap_or("runc".into());
         let mut runtimes = containerd.section("runtimes").sections();
         runtimes.sort_by_key(|(name, _)| *name != default);
+        if default != "runc" && runtimes.first().is_none_or(|(name, _)| *name != default) {
+            self.refuse(&containerd, "default_runtime_name", "no runtime of that name is defined");
+        }
         let mut of_node = self.spec_settings(&mut Keys::default())?;
         for (name, mut runtime) in runtimes {
             let mut options = runtime.section("options");

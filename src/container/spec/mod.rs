@@ -130,7 +130,8 @@ pub fn build(
     let volumes = declared_volumes::add(&plan.image.config.volumes, &rootfs, &bundle.join(VOLUMES), &mut mounts)?;
     let mut spec = SpecBuilder::default()
         .version(OCI_VERSION)
-        .root(RootBuilder::default().path(&rootfs.0).readonly(security.readonly_rootfs).build()?)
+        // Relative, as containerd has it. Tetragon's hook joins it to the bundle's path.
+        .root(RootBuilder::default().path(ROOTFS).readonly(security.readonly_rootfs).build()?)
         .mounts(mounts)
         .annotations(annotations(plan))
         .process(process)

@@ -1,7 +1,7 @@
 //! Manifests and configs that pulls share, since registries count each fetch of a manifest as a pull. A document is
 //! here for as long as a pull holds it. Whether a caller may have it is for that caller to prove.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
@@ -12,12 +12,14 @@ use url::Url;
 use crate::base::error::{Kind, Result};
 use crate::base::lock;
 
-#[derive(Default)]
-pub struct Documents(Mutex<HashMap<Url, Weak<SharedDocument>>>);
+#[derive(Clone, Default)]
+pub struct Documents(Arc<Mutex<BTreeMap<Url, Weak<SharedDocument>>>>);
 
 pub struct SharedDocument {
     body: Shared<BoxFuture<'static, Result<Bytes>>>,
     is_prefetch: bool,
+    url: Url,
+    table: Documents,
 }
 
 pub struct Fetched {
@@ -35,13 +37,15 @@ impl Documents {
         let mut may_join = true;
         loop {
             let (handle, is_own) = {
+                // It outlives the lock, which its drop may take.
+                let found;
                 let mut table = lock(&self.0);
-                let has_failed = |found: &Arc<SharedDocument>| matches!(found.body.peek(), Some(Err(_)));
-                match table.get(url).and_then(Weak::upgrade).filter(|found| may_join && !has_failed(found)) {
-                    Some(found) => (found, false),
+                found = table.get(url).and_then(Weak::upgrade);
+                match found.as_ref().filter(|found| may_join && !matches!(found.body.peek(), Some(Err(_)))) {
+                    Some(found) => (found.clone(), false),
                     None => {
-                        let own = Arc::new(SharedDocument { body: fetch().boxed().shared(), is_prefetch });
-                        table.retain(|_, document| document.strong_count() > 0);
+                        let body = fetch().boxed().shared();
+                        let own = Arc::new(SharedDocument { body, is_prefetch, url: url.clone(), table: self.clone() });
                         table.insert(url.clone(), Arc::downgrade(&own));
                         (own, true)
                     }
@@ -55,6 +59,15 @@ impl Documents {
                 // It may be the other caller's login that was refused or limited. Retries are not waited for twice.
                 Err(error) => may_join = error.kind != Kind::Unavailable,
             }
+        }
+    }
+}
+
+impl Drop for SharedDocument {
+    fn drop(&mut self) {
+        let mut table = lock(&self.table.0);
+        if table.get(&self.url).is_some_and(|listed| listed.strong_count() == 0) {
+            table.remove(&self.url);
         }
     }
 }

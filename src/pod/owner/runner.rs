@@ -82,7 +82,7 @@ pub enum Finished<S: Owned> {
         result: Result<()>,
     },
     Exited(S::Exit),
-    Deferred,
+    DeferredDone,
     StopSignal,
 }
 
@@ -147,7 +147,7 @@ impl<S: Owned> Runner<S> {
             }
             Effect::WatchExit => return Some(self.state.as_mut()?.watch_exit()?.map(Finished::Exited).boxed()),
             Effect::RunDeferred => {
-                return Some(self.state.as_mut()?.run_deferred()?.map(|()| Finished::Deferred).boxed());
+                return Some(self.state.as_mut()?.run_deferred()?.map(|()| Finished::DeferredDone).boxed());
             }
             Effect::SendStopSignal => {
                 return Some(S::send_stop_signal(&self.handle)?.map(|()| Finished::StopSignal).boxed());
@@ -187,7 +187,7 @@ impl<S: Owned> Runner<S> {
                 on_exit(self, exit);
                 return Some(Event::Exited);
             }
-            Finished::Deferred => return Some(Event::DeferredDone),
+            Finished::DeferredDone => return Some(Event::DeferredDone),
             Finished::StopSignal => return None,
         };
         let ok = result.is_ok();

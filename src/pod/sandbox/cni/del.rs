@@ -26,7 +26,7 @@ const GAVE_WAY: &str = "it gave way to the ADD of a new sandbox of this name";
 pub(super) enum DelError {
     /// It was not sent, because of another sandbox of this name.
     Namesake(Error),
-    /// The kind is `TimedOut` or `Aborted` if a plugin was killed.
+    /// The kind is `TimedOut` or `Aborted` if a plugin was killed, or does not die of that.
     Failed(Error),
 }
 
@@ -172,7 +172,13 @@ impl PodNetwork {
         if !failures.is_empty() && self.state.deferred.is_some() && calls.netns.is_some() {
             failures.extend(self.forget_addresses_if_unlinked().await.err());
         }
-        sandbox.cni_cgroup().remove_without_killing().await?;
+        // Each retry of a DEL that fails would leave one more child.
+        let children = sandbox.cni_cgroup();
+        if failures.is_empty() {
+            children.remove_without_killing().await?
+        } else {
+            children.kill().await?
+        }
         self.remove_stand_in().await?;
         let network = attachment.network.clone();
         let sweep = blocking(move || leases::sweep_empty(&network));
