@@ -98,6 +98,7 @@ pub fn main_status(pod: &Value) -> &Value {
 /// Nothing sweeps for kubelet here. It removes stopped sandboxes once a minute.
 pub async fn back_at_baseline(belay: &Daemon) -> Result<()> {
     within(stretch(Duration::from_secs(200)), async || {
+        belay.discard_stopped_pulls().await?;
         let census = belay.census().await?.matches(&belay.baseline);
         if census.is_err() {
             tokio::time::sleep(Duration::from_secs(2)).await;

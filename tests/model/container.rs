@@ -112,7 +112,11 @@ impl Container {
         self.status = self.record?;
         Some(match self.status {
             Progress::Creating => Machine::recover(Step::Process, Goal::Remove),
-            Progress::Created if self.host.contains(&Step::Rootfs) => Machine::recover(Step::Commit, Goal::Run),
+            Progress::Created if self.host.contains(&Step::Rootfs) => {
+                // A plugin's next Synchronize lists it, even if the last daemon had begun to undo it.
+                self.heard = Heard::Start;
+                Machine::recover(Step::Commit, Goal::Run)
+            }
             Progress::Running if self.monitor_lives => Machine::recover(Step::Process, Goal::Run),
             Progress::Launched | Progress::Running => {
                 self.monitor_lives = false;

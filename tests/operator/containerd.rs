@@ -159,7 +159,7 @@ fn the_settings_of_nri_and_of_its_validator_are_carried() {
         let settings = json_of(CONVERT, 0).await?;
         let found = ["socket", "reject", "required-plugin"].map(|key| &settings[format!("nri-{key}")]);
         assert_eq!(found, [&json!("/run/plugins/nri.sock"), &json!(["hooks"]), &json!(["cpus"])]);
-        says(CONVERT, 0, &["nri-request-timeout = \"10s\""]).await?;
+        assert_eq!(settings["nri-request-timeout"], 10);
         write("config.toml", "version = 3\nplugins.'io.containerd.nri.v1.nri'.disable = true")?;
         assert_eq!(json_of(CONVERT, 0).await?["nri-socket"], "");
         Ok(())
