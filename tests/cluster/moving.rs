@@ -7,6 +7,8 @@ const GUIDE: &str = include_str!("../../docs/moving.md");
 const CONFIG: &str = r#"version = 3
 [plugins.'io.containerd.cri.v1.images']
 pinned_images.sandbox = "registry.k8s.io/pause:3.10.1"
+# Its transfer service does not read a list of directories.
+use_local_image_pull = true
 registry.config_path = "/etc/containerd/absent.d:/etc/containerd/certs.d"
 [plugins.'io.containerd.cri.v1.runtime']
 restrict_oom_score_adj = true
