@@ -97,7 +97,7 @@ pub struct Config {
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "60")]
     pub pull_stall_timeout: Duration,
     /// The most connections over which one layer is fetched; 1 means that no range is ever asked for
-    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..=32), default_value = "8")]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..=32), default_value = "16")]
     pub pull_connections: u8,
     /// Whether a pod's images are fetched as soon as it has its sandbox, before kubelet asks for them
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, default_value = "true")]

@@ -50,7 +50,7 @@ fn version_3_with_a_base_spec_and_a_drop_in_is_carried_whole() {
             "rlimit": ["nofile=65536:1048576"], "cgroup-driver": "systemd", "oci-runtime": null, "selinux": "off",
             "registry-config-dir": ["/etc/containerd/certs.d", "/etc/docker/certs.d"],
             "enable-unprivileged-ports": false, "device-ownership-from-security-context": true,
-            "pull-connections": 8, "max-container-log-line-size": "unlimited", "pinned-image": ["example.test/agent:1"],
+            "pull-connections": 16, "max-container-log-line-size": "unlimited", "pinned-image": ["example.test/agent:1"],
             "cni-bin-dir": ["/home/cni/bin"], "cni-conf-template": "/home/cni.template",
             "runtime-handler": {"nvidia": nvidia},
         });
