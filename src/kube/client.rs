@@ -27,7 +27,7 @@ const KEEPALIVE: Duration = Duration::from_secs(3);
 
 /// Reads the kubeconfig and the credential, and returns a client with its server's URL. The first request opens the
 /// connection.
-pub async fn load(kubeconfig: &Kubeconfig) -> Result<(kube::Client, String)> {
+pub async fn load(kubeconfig: &Kubeconfig, idle_connections: usize) -> Result<(kube::Client, String)> {
     // Loading may run a credential plugin, which cannot be interrupted. Ones that hang must not pile up.
     static LOADING: Mutex<()> = Mutex::const_new(());
 
@@ -38,7 +38,7 @@ pub async fn load(kubeconfig: &Kubeconfig) -> Result<(kube::Client, String)> {
         let turn = LOADING.lock().await;
         tokio::task::spawn_blocking(move || {
             let _turn = turn;
-            build(&path)
+            build(&path, idle_connections)
         })
         .await?
     });
@@ -46,7 +46,7 @@ pub async fn load(kubeconfig: &Kubeconfig) -> Result<(kube::Client, String)> {
 }
 
 /// kube's stock client would log every failed try, retry by itself, and never notice a peer that has vanished.
-fn build(path: &Path) -> Result<(kube::Client, String)> {
+fn build(path: &Path, idle_connections: usize) -> Result<(kube::Client, String)> {
     let kubeconfig = kube::config::Kubeconfig::read_from(path).map_err(|problem| match problem {
         kube::config::KubeconfigError::ReadConfig(cause, _) => Error::from(cause),
         // The parser quotes the lines around a mistake, and they may hold a key.
@@ -76,7 +76,11 @@ fn build(path: &Path) -> Result<(kube::Client, String)> {
         .option_layer(config.auth_layer().map_err(classify)?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(https));
+        .service(
+            hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+                .pool_max_idle_per_host(idle_connections)
+                .build(https),
+        );
     Ok((kube::Client::new(service, ""), config.cluster_url.to_string()))
 }
 

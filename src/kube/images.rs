@@ -1,6 +1,6 @@
 //! The images that a pod will need, from the API server.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
@@ -11,8 +11,9 @@ use crate::base::error::Result;
 
 pub struct PodImages {
     access: Access,
-    /// Pods that start together share a client, since making one may run a credential plugin.
-    server: Mutex<Weak<Server>>,
+    /// It is kept, with no connection, since making one has OpenSSL read the system's authorities. That would slow every
+    /// pod's start by half.
+    server: Mutex<Option<Arc<Server>>>,
 }
 
 impl PodImages {
@@ -25,7 +26,13 @@ impl PodImages {
         if pod.source != Source::ApiServer {
             return Ok(Vec::new());
         }
-        Ok(match self.server().await?.pod(pod).await? {
+        let server = self.server_other_than(None).await?;
+        let lookup = match server.pod(pod).await {
+            Ok(found @ Lookup::Found(_)) => found,
+            // The credential may have been rotated, or the node may have joined another cluster.
+            _ => self.server_other_than(Some(&server)).await?.pod(pod).await?,
+        };
+        Ok(match lookup {
             Lookup::Found(found) if found.metadata.uid == pod.uid && found.metadata.deletion_timestamp.is_none() => {
                 found.images()
             }
@@ -33,13 +40,12 @@ impl PodImages {
         })
     }
 
-    async fn server(&self) -> Result<Arc<Server>> {
-        let mut shared = self.server.lock().await;
-        if let Some(server) = shared.upgrade() {
-            return Ok(server);
+    async fn server_other_than(&self, stale: Option<&Arc<Server>>) -> Result<Arc<Server>> {
+        let mut kept = self.server.lock().await;
+        kept.take_if(|kept| stale.is_some_and(|stale| Arc::ptr_eq(kept, stale)));
+        match &*kept {
+            Some(server) => Ok(server.clone()),
+            None => Ok(kept.insert(Arc::new(Server::open(&self.access, 0).await?)).clone()),
         }
-        let server = Arc::new(Server::open(&self.access).await?);
-        *shared = Arc::downgrade(&server);
-        Ok(server)
     }
 }

@@ -115,14 +115,14 @@ pub struct Server {
 
 impl Server {
     /// Reads the kubeconfig anew. For questions that need no node's name.
-    pub async fn open(access: &Access) -> Result<Self> {
-        let (client, url) = client::load(&access.kubeconfig).await?;
+    pub async fn open(access: &Access, idle_connections: usize) -> Result<Self> {
+        let (client, url) = client::load(&access.kubeconfig, idle_connections).await?;
         Ok(Self { client, url, node_name: String::new() })
     }
 
     /// Also settles the node's name.
     pub async fn connect(access: &Access) -> Result<Self> {
-        let mut server = Self::open(access).await?;
+        let mut server = Self::open(access, usize::MAX).await?;
         let name = match &access.node_name {
             Some(name) => name.clone(),
             None => server.node_of_credential().await?.map_or_else(crate::host::hostname, Ok)?,

@@ -109,7 +109,8 @@ impl Cni {
 
     /// Replaces the node's network.
     pub fn install(&self, network: &Network) -> Result<()> {
-        let staged = self.conf_dir.with_file_name("staged");
+        // containerd reloads when a file is renamed within this directory, and not when one is moved into it.
+        let staged = self.conf_dir.join("staged");
         fs::write(&staged, format!("{:#}", self.render(network)))?;
         Ok(fs::rename(staged, self.conf_file())?)
     }
