@@ -220,18 +220,18 @@ fn a_token_that_expires_between_ranges_is_renewed_once() {
 }
 
 #[test]
-fn a_registry_that_has_no_more_calls_to_give_is_refused_once_and_delays_nothing() {
+fn a_registry_that_has_no_more_calls_to_give_is_not_asked_again_and_delays_nothing() {
     on_node(async |node| {
         let ((belay, registry), image) = (start(node).await?, large());
         registry.set_speed(SLOW);
-        // The manifest, the config and the layer.
-        let _allowed = registry.on_first(3, "", Fault::Pass);
+        // The manifest, the config, the layer and two of its four ranges.
+        let _allowed = registry.on_first(5, "", Fault::Pass);
         let mut limit = registry.on("", Fault::Reply(Reply::error(429, "slow down").header("Retry-After", 60)));
         let pull = belay.pull(&registry.push("app", &image));
         limit.reached().await?;
         registry.set_speed(Speed::Unlimited);
         pull.await?;
-        assert_eq!(registry.requests("").len(), 4);
+        assert!(registry.requests("").len() <= 7, "a refused range was asked for again");
         Ok(())
     })
 }
