@@ -75,8 +75,9 @@ impl Race<'_, '_> {
 
     pub(super) async fn register_in_stop(&mut self) -> Result<()> {
         let client = &self.stage.client;
-        // The image's command ignores SIGTERM.
-        let (_, main) = client.launch(&self.pod).await?;
+        let stubborn = container("main", &client.image).shell("trap '' TERM; sleep 86400");
+        let main = client.cri.launch(&client.cri.run(&self.pod).await?, &self.pod, &stubborn).await?;
+        sleep(Duration::from_secs(1)).await;
         let stop = client.cri.stop_container(&main, 2 * prompt().as_secs() as i64);
         sleep(Duration::from_secs(1)).await;
         let late = plugin("10-late").spawn();
