@@ -108,7 +108,7 @@ pub(super) fn open_dir(path: &Path) -> Result<OwnedFd, Errno> {
 }
 
 /// Fails at a symlink or a mount point.
-fn enter(from: &OwnedFd, name: &CStr) -> Result<OwnedFd, Errno> {
+fn enter(from: impl AsFd, name: &CStr) -> Result<OwnedFd, Errno> {
     rustix::fs::openat2(from, name, DIRECTORY, Mode::empty(), ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS)
 }
 

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
 
@@ -80,6 +80,7 @@ impl Tally {
 
 struct Walk<'a> {
     tally: &'a mut Tally,
+    skipped: Option<&'a str>,
     /// A container chooses how deep its tree is, so this takes neither a stack frame nor a descriptor for each level.
     levels: Vec<Level>,
     entered: InodeSet,
@@ -87,23 +88,21 @@ struct Walk<'a> {
     last_change: i64,
 }
 
-/// A directory on the way down, with the subdirectories that are still to be entered.
+/// A directory on the way down.
 struct Level {
-    dir: Option<OwnedFd>,
+    dir: Option<Dir>,
     inode: Inode,
-    subdirs: Vec<CString>,
+    /// Once it has been closed, the subdirectories that are still to be entered.
+    subdirs: Option<Vec<CString>>,
 }
 
 impl<'a> Walk<'a> {
     /// Says whether no directory has changed meanwhile.
-    fn run(path: &Path, skipped: Option<&str>, tally: &'a mut Tally) -> bool {
+    fn run(path: &Path, skipped: Option<&'a str>, tally: &'a mut Tally) -> bool {
         let began = now() - CTIME_LAG;
-        let mut walk = Self { tally, levels: Vec::new(), entered: InodeSet::default(), last_change: 0 };
+        let mut walk = Self { tally, skipped, levels: Vec::new(), entered: InodeSet::default(), last_change: 0 };
         if let Err(error) = open_dir(path).map_err(io::Error::from).and_then(|root| walk.descend(root)) {
             walk.tally.first_error.get_or_insert(error);
-        }
-        if let Some(top) = walk.levels.first_mut() {
-            top.subdirs.retain(|name| Some(name.to_bytes()) != skipped.map(str::as_bytes));
         }
         while !walk.levels.is_empty() {
             if let Err(error) = walk.step() {
@@ -114,77 +113,92 @@ impl<'a> Walk<'a> {
         walk.last_change < began
     }
 
-    /// Goes down into the next subdirectory, or up if there is none.
+    /// Goes down into the next subdirectory, or up if there is none. It is entered as soon as it is listed: listing on
+    /// would take the directory's lock again, and so give a waiting rename its turn first.
     fn step(&mut self) -> io::Result<()> {
-        let Some(Level { dir, subdirs, .. }) = self.levels.last_mut() else { return Ok(()) };
-        let Some((name, dir)) = subdirs.pop().zip(dir.as_ref()) else { return self.ascend() };
-        match enter(dir, &name) {
+        let is_top = self.levels.len() == 1;
+        let Some(level) = self.levels.last_mut() else { return Ok(()) };
+        let Some((name, dir)) = level.next_subdir(self.tally)?.zip(level.dir.as_ref()) else { return self.ascend() };
+        if is_top && self.skipped.is_some_and(|skipped| skipped.as_bytes() == name.to_bytes()) {
+            return Ok(());
+        }
+        match enter(dir.fd()?, &name) {
             // It has been renamed, removed or replaced since it was listed, or it is a mount.
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => Ok(()),
             entered => self.descend(entered?),
         }
     }
 
-    /// Counts a directory and the files in it, unless this walk has met it under another name.
+    /// Counts a directory and begins to list it, unless this walk has met it under another name.
     fn descend(&mut self, dir: OwnedFd) -> io::Result<()> {
         let found = stat(&dir, c"")?;
         let inode = Inode::of(&found);
         if self.entered.insert(inode) {
             self.tally.count(&found);
-            let subdirs = self.count_files(&dir, inode)?;
             if let Some(parent) = self.levels.iter_mut().skip(OPEN_DEPTH).next_back() {
-                parent.dir = None;
+                parent.close(self.tally)?;
             }
-            self.levels.push(Level { dir: Some(dir), inode, subdirs });
+            self.levels.push(Level { dir: Some(Dir::new(dir)?), inode, subdirs: None });
         }
         Ok(())
     }
 
-    /// Returns the names of the subdirectories.
-    fn count_files(&mut self, dir: &OwnedFd, inode: Inode) -> io::Result<Vec<CString>> {
-        let mut subdirs = Vec::new();
-        // A directory that has been removed cannot be opened for listing.
-        for entry in if_exists(Dir::read_from(dir))?.into_iter().flatten() {
-            let entry = entry?;
-            let name = entry.file_name();
-            self.tally.entries_listed += 1;
-            match entry.file_type() {
-                _ if name == c"." || name == c".." => {}
-                FileType::Directory => subdirs.push(name.to_owned()),
-                FileType::RegularFile if self.tally.counted.contains(Inode { number: entry.ino(), ..inode }) => {}
-                _ => match if_exists(stat(dir, name)) {
-                    Ok(None) => {}
-                    Ok(Some(found)) if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => {}
-                    Ok(Some(found)) if FileType::from_raw_mode(found.stx_mode.into()).is_dir() => {
-                        subdirs.push(name.to_owned());
-                    }
-                    Ok(Some(found)) => self.tally.count(&found),
-                    Err(error) => drop(self.tally.first_error.get_or_insert(error)),
-                },
-            }
-        }
-        Ok(subdirs)
-    }
-
     fn ascend(&mut self) -> io::Result<()> {
         let Some(done) = self.levels.pop().and_then(|level| level.dir) else { return Ok(()) };
-        let changed = stat(&done, c"")?.stx_ctime;
+        let changed = stat(done.fd()?, c"")?.stx_ctime;
         let changed = changed.tv_sec.saturating_mul(1_000_000_000).saturating_add(changed.tv_nsec.into());
         self.last_change = self.last_change.max(changed);
         if let Some(parent @ Level { dir: None, .. }) = self.levels.last_mut() {
-            let dir = enter(&done, c"..")?;
+            let dir = enter(done.fd()?, c"..")?;
             if Inode::of(&stat(&dir, c"")?) != parent.inode {
                 let moved = format!("a directory more than {OPEN_DEPTH} levels deep was moved meanwhile");
                 return Err(io::Error::other(moved));
             }
-            parent.dir = Some(dir);
+            parent.dir = Some(Dir::new(dir)?);
         }
         Ok(())
     }
 }
 
+impl Level {
+    /// Counts the files that are listed before it.
+    fn next_subdir(&mut self, tally: &mut Tally) -> io::Result<Option<CString>> {
+        let (Some(dir), None) = (&mut self.dir, &self.subdirs) else {
+            return Ok(self.subdirs.as_mut().and_then(Vec::pop));
+        };
+        while let Some(entry) = dir.read().transpose()? {
+            let name = entry.file_name();
+            tally.entries_listed += 1;
+            match entry.file_type() {
+                _ if name == c"." || name == c".." => {}
+                FileType::Directory => return Ok(Some(name.to_owned())),
+                FileType::RegularFile if tally.counted.contains(Inode { number: entry.ino(), ..self.inode }) => {}
+                _ => match if_exists(stat(dir.fd()?, name)) {
+                    Ok(None) => {}
+                    Ok(Some(found)) if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => {}
+                    Ok(Some(found)) if FileType::from_raw_mode(found.stx_mode.into()).is_dir() => {
+                        return Ok(Some(name.to_owned()));
+                    }
+                    Ok(Some(found)) => tally.count(&found),
+                    Err(error) => drop(tally.first_error.get_or_insert(error)),
+                },
+            }
+        }
+        Ok(None)
+    }
+
+    fn close(&mut self, tally: &mut Tally) -> io::Result<()> {
+        if self.subdirs.is_none() {
+            let rest = std::iter::from_fn(|| self.next_subdir(tally).transpose());
+            self.subdirs = Some(rest.collect::<io::Result<_>>()?);
+        }
+        self.dir = None;
+        Ok(())
+    }
+}
+
 /// The empty name is the directory itself.
-fn stat(dir: &OwnedFd, name: &CStr) -> Result<Statx, Errno> {
+fn stat(dir: impl AsFd, name: &CStr) -> Result<Statx, Errno> {
     rustix::fs::statx(dir, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)
 }
 
