@@ -105,16 +105,14 @@ impl ContainerResources {
         self.record_limits(limits).await
     }
 
-    pub(super) async fn record_limits(&mut self, Limits { cri, by_plugins }: Limits) -> Result<()> {
-        let current = Limits::of(&self.container.status());
-        let mut notes = Vec::from_iter((cri != current.cri).then(|| Note::Resources(cri.into())));
-        notes.extend((by_plugins != current.by_plugins).then(|| Note::ByPlugins(by_plugins.into())));
-        if notes.is_empty() {
+    pub(super) async fn record_limits(&mut self, limits: Limits) -> Result<()> {
+        if limits == Limits::of(&self.container.status()) {
             return Ok(());
         }
+        let notes = [Note::Resources(limits.cri.into()), Note::ByPlugins(limits.by_plugins.into())];
         notes.iter().for_each(|note| self.publish_note(note.clone()));
-        let append = move |container: &Container| notes.iter().try_for_each(|note| container.file().append(note));
-        self.container.at_failpoint("container.note-resources", append).await
+        let record = move |container: &Container| container.file().replace_last(&notes);
+        self.container.at_failpoint("container.note-resources", record).await
     }
 }
 

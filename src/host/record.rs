@@ -7,6 +7,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::mem::discriminant;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -83,10 +84,31 @@ impl RecordFile {
     }
 
     pub fn append(&self, note: &impl Serialize) -> Result<()> {
-        // The leading newline ends whatever a full disk cut short.
-        let line = format!("\n{}\n", serde_json::to_string(note)?);
+        let line = note_line(note)?;
         let file = File::options().append(true).open(&self.0);
         file.and_then(|mut file| file.write_all(line.as_bytes())).with_context(|| self.writing())
+    }
+
+    /// Adds notes in place of those of the same variants at the record's end, so that endless resizes take no more room.
+    /// Nobody else may be adding a note.
+    pub fn replace_last<N: Serialize + DeserializeOwned>(&self, notes: &[N]) -> Result<()> {
+        let has_variant_of = |old: N| notes.iter().any(|new| discriminant(new) == discriminant(&old));
+        let is_replaced = |line: &&[u8]| line.trim_ascii().is_empty() || from_line(line).is_ok_and(has_variant_of);
+        let lines = notes.iter().map(note_line).collect::<Result<String>>()?;
+        let replace = || {
+            let old = std::fs::read(&self.0)?;
+            let last = old.split_inclusive(|&byte| byte == b'\n').rev();
+            let replaced: usize = last.take_while(is_replaced).map(<[u8]>::len).sum();
+            let file = File::options().write(true).open(&self.0)?;
+            // The copy at the end counts until the other is whole, so the writer may die at any instant.
+            file.write_all_at(lines.as_bytes(), old.len() as u64)?;
+            if replaced >= lines.len() {
+                file.write_all_at(lines.as_bytes(), (old.len() - replaced) as u64)?;
+                file.set_len((old.len() - replaced + lines.len()) as u64)?;
+            }
+            std::io::Result::Ok(())
+        };
+        replace().with_context(|| self.writing())
     }
 
     fn writing(&self) -> String {
@@ -178,6 +200,11 @@ fn from_line<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     serde_json::from_slice(line).context("damaged").map_err(|error| error.with_kind(Kind::Invalid))
 }
 
+/// The leading newline ends whatever a full disk cut short.
+fn note_line(note: &impl Serialize) -> Result<String> {
+    Ok(format!("\n{}\n", serde_json::to_string(note)?))
+}
+
 fn progress_line(progress: &impl Serialize) -> Result<Vec<u8>> {
     let mut line = serde_json::to_vec(progress)?;
     ensure!(line.len() < PROGRESS_WIDTH, Other, "a record's progress outgrew its line");
@@ -204,6 +231,20 @@ mod tests {
             Contents { progress: "short".to_owned(), intent: "line\nbreak".to_owned(), notes: vec![[1], [3]] };
         assert_eq!(file.load().unwrap(), expected);
         assert_eq!(ids_in(dir.path()).unwrap(), [id]);
+    }
+
+    #[test]
+    fn a_note_replaces_only_the_last_ones_of_its_variant() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = RecordFile::new(dir.path(), &Id::random(Default::default()).unwrap());
+        file.create(&0, &0).unwrap();
+        let notes = || file.load::<u8, u8, std::result::Result<u32, u32>>().unwrap().notes;
+        for note in [Ok(1000), Err(2), Ok(3), Ok(4000), Ok(5000), Ok(6_u32)] {
+            file.replace_last(&[note]).unwrap();
+        }
+        assert_eq!(notes(), [Ok(1000), Err(2_u32), Ok(6)]);
+        file.replace_last(&[Ok(7_u32), Err(8_u32)]).unwrap();
+        assert_eq!(notes(), [Ok(7), Err(8)]);
     }
 
     #[test]

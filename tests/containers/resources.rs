@@ -10,6 +10,7 @@ with_each_runtime!(
     limits_are_set_and_a_partial_resize_keeps_the_rest,
     a_cpu_quota_of_minus_one_is_no_limit,
     a_resize_that_fails_changes_nothing,
+    a_record_does_not_grow_with_resizes,
     the_zeros_that_kubelet_sends_in_a_resize_take_no_huge_pages_away,
     only_a_container_that_the_oom_killer_ended_is_oom_killed,
     huge_page_and_unified_limits_are_never_dropped_in_silence,
@@ -114,6 +115,21 @@ async fn a_cpu_quota_of_minus_one_is_no_limit(rig: &mut Rig<'_>) -> Result<()> {
         rig.resize(&id, change).await?;
         assert_eq!(cpu_quota(&id)?, expected);
     }
+    Ok(())
+}
+
+/// kubelet's CPU manager resizes every other container whenever one with CPUs of its own comes or goes.
+async fn a_record_does_not_grow_with_resizes(rig: &mut Rig<'_>) -> Result<()> {
+    let id = rig.pod().await?.launch(&idle("app")).await?;
+    let record = rig.belay.root.join(format!("containers/{id}.jsonl"));
+    let mut lengths = Vec::new();
+    for mib in 60..70 {
+        rig.resize(&id, memory(mib)).await?;
+        lengths.push(record.metadata()?.len());
+    }
+    assert_eq!(lengths, [lengths[0]; 10]);
+    rig.belay.crash().await?;
+    assert_eq!(reported(rig, &id).await?.memory_limit_in_bytes, 69 * MIB);
     Ok(())
 }
 

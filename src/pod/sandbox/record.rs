@@ -64,7 +64,7 @@ impl SandboxResources {
         self.sandbox.ask_plugins_about(&resources).await?;
         self.resources = Some(resources.clone());
         self.snapshot.send_modify(|snapshot| self.describe(snapshot));
-        self.sandbox.append(Note::Resources(resources)).await?;
+        self.sandbox.blocking(|sandbox| sandbox.file().replace_last(&[Note::Resources(resources)])).await?;
         self.sandbox
             .timeline
             .end_after(OptionFuture::from(self.sandbox.notify_plugins(Event::PostUpdatePodSandbox)))
