@@ -1,5 +1,6 @@
 //! Short storms, and the named races of hack/race. docs/development/race.md has the long ones.
 
+use belay_lab::cgroup;
 use belay_lab::prelude::*;
 use belay_lab::wait::time_limit;
 use belay_programs::race::storm::{Deletions, FailingDels, Neighbours, Storm};
@@ -77,6 +78,25 @@ fn the_judge_sees_an_address_that_a_lying_plugin_kept() {
         verdict.weigh(&stage.collect(Duration::ZERO).await?);
         lie.reached().await?;
         ensure!(!verdict.is_sound() && verdict.cell().starts_with("**leak**: 1 address"), "{}", verdict.cell());
+        Ok(())
+    });
+}
+
+#[test]
+fn the_judge_blames_the_runtime_only_for_what_is_inside_a_pods_cgroup() {
+    on_node(async |node| {
+        let stage = belay_programs::race::stage::Stage::set(node, Runtime::Belay, &Network::default()).await?;
+        let pod = stage.client.admit("web")?;
+        let parent = belay_programs::race::stage::parent(&pod);
+        stage.client.cri.run(&pod).await?;
+        stage.client.release(&pod);
+        ensure!(!cgroup::directories(parent).is_empty(), "the pod's init did not keep its cgroup in use");
+        let stray = format!("{parent}/stray");
+        cgroup::create(&stray)?;
+        ensure!(!stage.collect(Duration::ZERO).await?.is_clean());
+        cgroup::remove(&stray)?;
+        let aftermath = stage.collect(time_limit()).await?;
+        ensure!(aftermath.is_clean(), "{}", aftermath.held);
         Ok(())
     });
 }

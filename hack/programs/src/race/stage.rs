@@ -1,6 +1,8 @@
 //! A runtime on its node, with what kubelet would do around it.
 
 use std::fs;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -36,7 +38,7 @@ impl<'a> Stage<'a> {
         let mut daemon = launcher.start().await?;
         let image = daemon.pull_busybox(node).await?;
         let cri = daemon.with_deadline(belay_lab::wait::stretch(Duration::from_secs(120)));
-        let client = Client { cri, image, can_share_pids: runtime != Runtime::Crio };
+        let client = Client { cri, image, can_share_pids: runtime != Runtime::Crio, busy_cgroups: Arc::default() };
         let pod = client.admit("first")?;
         client.launch(&pod).await?;
         client.evict(&pod).await?;
@@ -74,6 +76,7 @@ impl<'a> Stage<'a> {
             for container in cri.list_containers().await? {
                 refusal = refusal.or(cri.remove_container(&container.id).await.err().map(Into::into));
             }
+            self.client.busy_cgroups.lock().unwrap().retain(|dir| fs::remove_dir(dir).is_err() && dir.exists());
             self.daemon.discard_stopped_pulls().await?;
             let listed = cri.list().await?.len() + cri.list_containers().await?.len();
             let aftermath = Aftermath { took: start.elapsed(), listed, refusal, held: self.held().await? };
@@ -107,6 +110,8 @@ pub struct Client {
     pub image: String,
     /// CRI-O's pause container cannot start on a node that may not lower `oom_score_adj`, which is no fault in a race.
     pub can_share_pids: bool,
+    /// The directories of parent cgroups that were still in use when their pods were released.
+    busy_cgroups: Arc<Mutex<Vec<PathBuf>>>,
 }
 
 impl Client {
@@ -150,9 +155,12 @@ impl Client {
         Ok(())
     }
 
-    /// Undoes `admit`. A cgroup that is still in use stays, for the census to find.
+    /// Undoes `admit`. The init of a create that is being rolled back, and so is not listed, keeps the cgroup in use for
+    /// a moment. `collect` then tries again, but removes nothing that the runtime has left inside.
     pub fn release(&self, pod: &PodSandboxConfig) {
-        let _ = cgroup::remove(parent(pod));
+        if cgroup::remove(parent(pod)).is_err() {
+            self.busy_cgroups.lock().unwrap().extend(cgroup::directories(parent(pod)));
+        }
         let _ = fs::remove_dir_all(&pod.log_directory);
     }
 }
