@@ -58,9 +58,15 @@ pub fn limits(asked: &LinuxContainerResources, cgroups: &Cgroups) -> Result<Linu
     ensure!(!asked.unified.keys().any(|file| file.contains('/')), Invalid, "unified: a key is not a file name");
 
     let mut unified = HashMap::from_iter(asked.unified.clone());
-    if cgroups.driver == Driver::Systemd && cgroups.is_unified() && swap > Some(0) && swap == memory.limit() {
-        // runc, as of 1.5, tells systemd of "no swap" only in this form, and a reload undoes what systemd was not told.
-        unified.entry("memory.swap.max".into()).or_insert_with(|| "0".into());
+    if let (Some(both), Some(limit @ 1..)) = (swap, memory.limit())
+        && both >= limit
+        && cgroups.driver == Driver::Systemd
+        && cgroups.is_unified()
+    {
+        // A reload sets what systemd was told. Given OCI's sum of memory and swap, crun as of 1.29 tells it that sum, and
+        // runc as of 1.5 does not tell it of "no swap".
+        unified.entry("memory.swap.max".into()).or_insert_with(|| (both - limit).to_string());
+        memory.set_swap(None);
     }
 
     let mut limits = LinuxResources::default();
