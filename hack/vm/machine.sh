@@ -49,6 +49,8 @@ choose_accelerator() {
     else
         # Otherwise the kernel falls back to the HPET, and each reading of the clock is a system call to a device.
         boot_flag+=" tsc=reliable"
+        # The emulator translates a program anew for each address at which it is loaded.
+        boot_flag+=" norandmaps"
     fi
     time_factor=${BELAY_TEST_TIME_FACTOR:-$time_factor}
     echo "Accelerator: ${accelerator[1]}. Time limits are stretched $time_factor times." >&2
