@@ -1,4 +1,4 @@
-//! What kubelet reports of a pod under a known load. `series.txt` lists what it reports on containerd.
+//! What kubelet reports of a pod under a known load. `series.txt` lists what kubelet 1.34 reports on containerd.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,6 +14,8 @@ const MIB: f64 = 1_048_576.0;
 const PORT: u16 = 7000;
 /// CRI has no place for these, or belay does not read them.
 const NOT_FROM_CRI: &[&str] = &["container_cpu_load_", "container_tasks_state"];
+/// kubelet 1.36 has these too.
+const NEWER_THAN_LIST: &[&str] = &["container_cpu_cfs_burst_", "container_health_state"];
 
 #[test]
 fn the_series_are_containerds_and_outlive_each_restart() {
@@ -203,7 +205,7 @@ impl Report {
         };
         let mut all = self.samples.iter().filter(|sample| sample.label("device").is_empty()).map(describe).collect();
         add_paths("summary ", &self.summary, &mut all);
-        without(&["pressure", "/psi/", "/io/"], all)
+        without(NEWER_THAN_LIST, without(&["pressure", "/psi/", "/io/"], all))
     }
 }
 
