@@ -18,7 +18,9 @@ const LONG_HOLD: &str = "1h";
 #[test]
 fn a_failing_del_is_deferred_unasked_when_its_hold_ends_and_later_frees_even_the_nat_rules() {
     on_node(async |node| {
-        let belay = node.launcher().del_hold("3").start().await?;
+        // The first try must end within it.
+        let hold = belay_lab::wait::stretch(Duration::from_secs(3)).as_secs().max(3);
+        let belay = node.launcher().del_hold(&hold.to_string()).start().await?;
         let id = belay.run(&pod("web").port(8080, 80)).await?;
         let del = node.cni.fail("DEL:before", "the agent is away");
         belay.stop(&id).await.failed(&["the agent is away"])?;
