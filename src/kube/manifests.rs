@@ -35,7 +35,20 @@ pub struct Manifests {
     path: PathBuf,
     node_name: String,
     /// The lock is held while the directory is read, so a dead mount takes one thread.
-    pods: Arc<Mutex<LruCache<PodRef, StaticPod>>>,
+    seen: Arc<Mutex<Seen>>,
+}
+
+struct Seen {
+    pods: LruCache<PodRef, StaticPod>,
+    /// The latest read of the directory, with its time. Calls share it, or their work would grow with their square.
+    files: Option<(Instant, Files)>,
+}
+
+/// A fact that held when the directory was read.
+struct Fact {
+    cause: Cause,
+    read_at: Instant,
+    must_last: Duration,
 }
 
 /// What the calls of one pod have found.
@@ -62,7 +75,7 @@ type Files = Vec<(PathBuf, Option<Manifest>)>;
 
 impl Manifests {
     pub fn new(path: PathBuf, node_name: String) -> Self {
-        Self { path, node_name, pods: Arc::new(Mutex::new(LruCache::sparse(PODS_KEPT))) }
+        Self { path, node_name, seen: Arc::new(Mutex::new(Seen { pods: LruCache::sparse(PODS_KEPT), files: None })) }
     }
 
     /// Resolves once one of the two facts has lasted long enough, but not before `delay`.
@@ -72,12 +85,12 @@ impl Manifests {
             return pending().await;
         }
         let began = Instant::now();
-        let mut since = None;
+        let (mut since, mut not_before) = (None, began);
         loop {
-            match self.look(pod, &action).await {
-                Ok(Some((cause, must_last))) => {
-                    if since.get_or_insert_with(Instant::now).elapsed() >= must_last && began.elapsed() >= delay {
-                        if let Some(known) = self.pods.lock().await.get_mut(pod) {
+            match self.look(pod, &action, not_before).await {
+                Ok(Some(Fact { cause, read_at, must_last })) => {
+                    if read_at - *since.get_or_insert(read_at) >= must_last && began.elapsed() >= delay {
+                        if let Some(known) = self.seen.lock().await.pods.get_mut(pod) {
                             known.aborts.push(action);
                         }
                         return cause;
@@ -85,19 +98,23 @@ impl Manifests {
                 }
                 Ok(None) | Err(_) => since = None,
             }
+            not_before = Instant::now();
             sleep(POLL).await;
         }
     }
 
-    /// The fact that holds now, and how long it must last.
-    async fn look(&self, pod: &PodRef, action: &Option<Action>) -> Result<Option<(Cause, Duration)>> {
+    async fn look(&self, pod: &PodRef, action: &Option<Action>, not_before: Instant) -> Result<Option<Fact>> {
         let (path, node_name, pod, action) = (self.path.clone(), self.node_name.clone(), pod.clone(), action.clone());
-        let mut pods = self.pods.clone().lock_owned().await;
+        let mut seen = self.seen.clone().lock_owned().await;
         blocking(move || {
-            let files = read_files(&path)?;
+            let Seen { pods, files } = &mut *seen;
+            let (read_at, files) = match files {
+                Some(latest) if latest.0 >= not_before => &*latest,
+                _ => files.insert((Instant::now(), read_files(&path)?)),
+            };
             let is_new = !pods.contains(&pod);
             let pod = pods.get_or_insert_mut(pod.clone(), || StaticPod::new(pod));
-            let cause = pod.compare(&files, &node_name, &action);
+            let cause = pod.compare(files, &node_name, &action);
             // The manifest may have gone just before the pod's first call.
             if is_new && !pod.is_from_directory {
                 pod.is_from_directory = is_kubelets(&path);
@@ -105,7 +122,7 @@ impl Manifests {
             if cause.is_none() {
                 pod.aborts.retain(|aborted| *aborted != action);
             }
-            Ok(cause.zip(pod.must_last(&action)))
+            Ok(cause.zip(pod.must_last(&action)).map(|(cause, must_last)| Fact { cause, read_at: *read_at, must_last }))
         })
         .await
     }
