@@ -90,13 +90,16 @@ fn large_image(seed: u64) -> Result<(Artifact, String)> {
 async fn one_of_two_that_share_a_pull(stage: &Stage<'_>) -> Result<()> {
     let (image, blob) = large_image(1)?;
     let name = stage.registry.push("shared:1", &image);
-    let resolutions = || stage.registry.requests("/v2/shared/manifests/1").len();
     let mut crawl = stage.registry.on(&blob, Fault::Crawl(64));
     let first = stage.create(Manifest::new("first", &name)).await?;
     crawl.reached().await?;
-    let by_first = resolutions();
     let second = stage.create(Manifest::new("second", &name)).await?;
-    eventually(async || same(resolutions(), 2 * by_first)).await.context("the second pod's pull never began")?;
+    // A prefetch asks the registry too, so only belay can tell that kubelet's own pull has got as far as the layers.
+    for pod in [&first, &second] {
+        let is_pulling = |line: &str| line.contains(&pod.uid) && line.contains(&format!("pulling {name}: "));
+        eventually(async || stage.belay.log().lines().any(is_pulling).then_some(()).context("no pull has begun"))
+            .await?;
+    }
 
     // The pod that began the download goes, and the download stays.
     remove(&first).await?;
