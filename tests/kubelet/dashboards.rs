@@ -23,7 +23,7 @@ fn the_series_are_containerds_and_outlive_each_restart() {
         let mut stage = Stage::start(node, json!({"readOnlyPort": 10255})).await?;
         let pod = run_load(&stage.cluster, &stage.busybox).await?;
         let first = reported(&stage.cluster, &pod).await.context("at first")?;
-        same_series(&first.series(), &listed())?;
+        same_series(&without(NEWER_THAN_LIST, first.series()), &listed())?;
         scenario!(prometheus_answers_the_usual_queries(node))?;
 
         stage.belay.crash().await?;
@@ -56,7 +56,7 @@ fn the_list_and_the_values_are_those_of_containerd() {
         let (_registry, busybox) = serve_busybox(node).await?;
         let _kubelet = cluster.kubelet(&containerd.socket).start(&cluster).await?;
         let pod = run_load(&cluster, &busybox).await?;
-        same_series(&reported(&cluster, &pod).await?.series(), &listed())
+        same_series(&without(NEWER_THAN_LIST, reported(&cluster, &pod).await?.series()), &listed())
     });
 }
 
@@ -205,7 +205,7 @@ impl Report {
         };
         let mut all = self.samples.iter().filter(|sample| sample.label("device").is_empty()).map(describe).collect();
         add_paths("summary ", &self.summary, &mut all);
-        without(NEWER_THAN_LIST, without(&["pressure", "/psi/", "/io/"], all))
+        without(&["pressure", "/psi/", "/io/"], all)
     }
 }
 
