@@ -219,19 +219,33 @@ fn a_token_that_expires_between_ranges_is_renewed_once() {
     })
 }
 
+/// Pulls from a registry that answers only `allowed` calls, and returns how many it got.
+async fn calls_under_a_limit(node: &Node, allowed: usize) -> Result<usize> {
+    let ((belay, registry), image) = (start(node).await?, large());
+    registry.set_speed(SLOW);
+    let _allowed = registry.on_first(allowed, "", Fault::Pass);
+    let mut limit = registry.on("", Fault::Reply(Reply::error(429, "slow down").header("Retry-After", 60)));
+    let pull = belay.pull(&registry.push("app", &image));
+    limit.reached().await?;
+    registry.set_speed(Speed::Unlimited);
+    pull.await?;
+    Ok(registry.requests("").len())
+}
+
 #[test]
-fn a_registry_that_has_no_more_calls_to_give_is_not_asked_again_and_delays_nothing() {
+fn a_registry_that_has_no_more_calls_to_give_is_refused_once_and_delays_nothing() {
     on_node(async |node| {
-        let ((belay, registry), image) = (start(node).await?, large());
-        registry.set_speed(SLOW);
-        // The manifest, the config, the layer and two of its four ranges.
-        let _allowed = registry.on_first(5, "", Fault::Pass);
-        let mut limit = registry.on("", Fault::Reply(Reply::error(429, "slow down").header("Retry-After", 60)));
-        let pull = belay.pull(&registry.push("app", &image));
-        limit.reached().await?;
-        registry.set_speed(Speed::Unlimited);
-        pull.await?;
-        assert!(registry.requests("").len() <= 7, "a refused range was asked for again");
+        // The manifest, the config and the layer.
+        assert_eq!(calls_under_a_limit(node, 3).await?, 4);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_range_that_is_refused_for_the_rate_is_not_asked_for_again() {
+    on_node(async |node| {
+        // The manifest, the config, the layer and two of its four ranges. The other two may both be under way.
+        assert!(calls_under_a_limit(node, 5).await? <= 7, "a refused range was asked for again");
         Ok(())
     })
 }
